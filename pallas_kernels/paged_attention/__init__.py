@@ -1,0 +1,47 @@
+"""Causal attention over a paged KV cache, for prefills and decodes mixed in one flat batch."""
+
+from jax import Array
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.paged_attention import xla
+from pallas_kernels.paged_attention.batch import RaggedBatch
+
+__all__ = ["RaggedBatch", "paged_attention"]
+
+
+def paged_attention(
+    q: Array,  # [T, H, K]
+    pool: Array,  # [pages, 2 (keys, values), N, page_size, K], already holding this step's tokens
+    page_table: Array,  # [rows, max_pages] int32
+    batch: RaggedBatch,
+    *,
+    scale: float,
+    window: int | None,
+    backend: Backend,
+) -> Array:  # [T, H, K] in q's dtype
+    """Each token attends to the keys of its own sequence with `0 <= query - key < window`.
+
+    Slots that no token of a sequence can see may hold anything, NaN included, and unused table entries may name any
+    page of the pool. The rows of padding tokens are unspecified.
+    """
+    _check(q, pool, batch, window)
+    if backend.name == "xla":
+        return xla.paged_attention(q, pool, page_table, batch, scale=scale, window=window)
+    from pallas_kernels.paged_attention import triton  # Triton is optional, so it is imported on first use.
+
+    return triton.paged_attention(q, pool, page_table, batch, scale=scale, window=window, backend=backend)
+
+
+def _check(q: Array, pool: Array, batch: RaggedBatch, window: int | None) -> None:
+    _, heads, dim = q.shape
+    _, planes, kv_heads, page_size, pool_dim = pool.shape
+    if planes != 2 or pool_dim != dim or heads % kv_heads:
+        raise ValueError(f"queries of shape {q.shape} do not fit a pool of shape {pool.shape}")
+    if q.dtype != pool.dtype:
+        raise ValueError(f"queries are {q.dtype} but the pool is {pool.dtype}")
+    if page_size & (page_size - 1):
+        raise ValueError(f"the page size must be a power of two, not {page_size}")
+    if not len(batch.query_starts) - 1 == len(batch.kv_lengths) == len(batch.table_rows):
+        raise ValueError("a batch of S sequences needs S + 1 query starts, S lengths and S table rows")
+    if window is not None and window < 1:
+        raise ValueError(f"the window must be None or at least 1, not {window}")

@@ -1,0 +1,13 @@
+"""How a flat run of tokens divides into sequences."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+
+class RaggedBatch(NamedTuple):
+    """Padding sequences come last and are empty; tokens from `query_starts[-1]` on are padding."""
+
+    query_starts: Array  # [S + 1] int32: sequence s owns tokens query_starts[s]:query_starts[s + 1]
+    kv_lengths: Array  # [S] int32, including this step's tokens; 0 for padding
+    table_rows: Array  # [S] int32: each sequence's row of the page table, always in range

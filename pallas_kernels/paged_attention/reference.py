@@ -1,0 +1,32 @@
+"""Paged attention as plainly as it can be written: the truth for tests, too slow to serve with."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.paged_attention.batch import RaggedBatch
+
+
+def paged_attention(
+    q: Array, pool: Array, page_table: Array, batch: RaggedBatch, *, scale: float, window: int | None
+) -> Array:
+    """Each token gathers every slot of its sequence's table row (C of them) and attends in float32."""
+    tokens, heads, dim = q.shape
+    kv_heads = pool.shape[2]
+
+    def attend(token: Array) -> Array:
+        sequence = jnp.searchsorted(batch.query_starts[1:-1], token, side="right")
+        position = batch.kv_lengths[sequence] - (batch.query_starts[sequence + 1] - token)
+        pages = pool[page_table[batch.table_rows[sequence]]].astype(jnp.float32)
+        cache = jnp.einsum("pxnok->xnpok", pages).reshape(2, kv_heads, -1, dim)  # [2, N, C, K]
+
+        age = position - jnp.arange(cache.shape[2])
+        visible = (age >= 0) if window is None else (age >= 0) & (age < window)
+        keys, values = jnp.where(visible[:, None], cache, 0)  # A weight of zero would not hide a NaN.
+
+        query = q[token].astype(jnp.float32).reshape(kv_heads, -1, dim)
+        scores = jnp.einsum("ngk,nck->ngc", query, keys, precision="highest") * scale
+        weights = jax.nn.softmax(scores, where=visible)
+        return jnp.einsum("ngc,nck->ngk", weights, values, precision="highest").reshape(heads, dim)
+
+    return jax.lax.map(attend, jnp.arange(tokens)).astype(q.dtype)

@@ -6,8 +6,8 @@ from typing import Literal
 
 _MODULES = {
     "xla": (),
-    "triton": ("pallas_kernels.launch", "pallas_kernels.triton_compiler"),
-    "interpret": ("pallas_kernels.launch", "pallas_kernels.triton_interpreter"),
+    "triton": ("pallas_kernels.triton_compiler",),
+    "interpret": ("pallas_kernels.triton_interpreter",),
 }
 
 
@@ -38,4 +38,6 @@ class Backend:
     @property
     def multiprocessors(self) -> int:
         """The count on this generation's flagship. It only sizes grids, so other cards are still correct."""
+        if self.name == "interpret":
+            return 16  # Programs run in turn, so spare ones cost time; this many still splits long contexts.
         return {80: 108, 90: 132, 100: 148, 103: 148, 120: 170}.get(self.capability, 128)

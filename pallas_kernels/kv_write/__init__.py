@@ -4,6 +4,7 @@ from jax import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.kv_write import reference
+from pallas_kernels.pool import value_dtype
 
 __all__ = ["write_kv"]
 
@@ -22,7 +23,7 @@ def write_kv(
         raise ValueError(
             f"keys {keys.shape}, values {values.shape} and slots {slots.shape} do not fit a pool of shape {pool.shape}"
         )
-    keys, values = keys.astype(pool.dtype), values.astype(pool.dtype)
+    keys, values = (new.astype(value_dtype(pool)).view(pool.dtype) for new in (keys, values))
     if backend.name == "xla":
         return reference.write_kv(pool, keys, values, slots)
     from pallas_kernels.kv_write import triton  # Triton is optional, so it is imported on first use.

@@ -5,6 +5,7 @@ from jax import Array
 from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention import xla
 from pallas_kernels.paged_attention.batch import RaggedBatch
+from pallas_kernels.pool import value_dtype
 
 __all__ = ["RaggedBatch", "paged_attention"]
 
@@ -24,7 +25,7 @@ def paged_attention(
     Slots that no token of a sequence can see may hold anything, NaN included, and unused table entries may name any
     page of the pool. The rows of padding tokens are unspecified.
     """
-    _check(q, pool, batch, window)
+    _check(q, pool, batch, scale, window)
     if backend.name == "xla":
         return xla.paged_attention(q, pool, page_table, batch, scale=scale, window=window)
     from pallas_kernels.paged_attention import triton  # Triton is optional, so it is imported on first use.
@@ -32,16 +33,18 @@ def paged_attention(
     return triton.paged_attention(q, pool, page_table, batch, scale=scale, window=window, backend=backend)
 
 
-def _check(q: Array, pool: Array, batch: RaggedBatch, window: int | None) -> None:
+def _check(q: Array, pool: Array, batch: RaggedBatch, scale: float, window: int | None) -> None:
     _, heads, dim = q.shape
     _, planes, kv_heads, page_size, pool_dim = pool.shape
     if planes != 2 or pool_dim != dim or heads % kv_heads:
         raise ValueError(f"queries of shape {q.shape} do not fit a pool of shape {pool.shape}")
-    if q.dtype != pool.dtype:
+    if q.dtype != value_dtype(pool):
         raise ValueError(f"queries are {q.dtype} but the pool is {pool.dtype}")
     if page_size & (page_size - 1):
         raise ValueError(f"the page size must be a power of two, not {page_size}")
     if not len(batch.query_starts) - 1 == len(batch.kv_lengths) == len(batch.table_rows):
         raise ValueError("a batch of S sequences needs S + 1 query starts, S lengths and S table rows")
+    if not scale > 0:
+        raise ValueError(f"the scale must be positive, not {scale}")
     if window is not None and window < 1:
         raise ValueError(f"the window must be None or at least 1, not {window}")

@@ -1,0 +1,98 @@
+"""Cut a ragged batch into tiles of queries, and tiles into parts of their keys.
+
+A plan depends on the batch and not on the layer, so XLA computes it once per step for all layers of a kind. Lists have
+a static length that holds the worst case; entries past the live ones are spare.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.paged_attention.batch import RaggedBatch
+
+
+class Tiles(NamedTuple):
+    """Each field is [tiles] int32. Row r is query head `r % G` of token `r // G`, for any one KV head."""
+
+    first_row: Array
+    end_row: Array  # one past its last row: a tile never crosses into the next sequence
+    shift: Array  # a token's position in its sequence, less its index in the batch
+    key_begin: Array
+    key_end: Array  # equal to key_begin in a spare tile
+    table_row: Array
+
+
+class Merges(NamedTuple):
+    """One entry for each tile that was split. Each field is [merges] int32."""
+
+    first_row: Array
+    end_row: Array  # equal to first_row in a spare entry
+    first_slot: Array
+    parts: Array
+
+
+def cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def list_tiles(
+    batch: RaggedBatch, *, tokens: int, shortest: int, longest: int, rows: int, group: int, window: int | None
+) -> tuple[Tiles, Array]:
+    """Tiles of up to `rows` rows for the sequences with `shortest` to `longest` query tokens, and their count."""
+    starts, ends = batch.query_starts[:-1], batch.query_starts[1:]
+    chosen = (ends - starts >= shortest) & (ends - starts <= longest)
+    counts = jnp.where(chosen, lax.div((ends - starts) * group + rows - 1, rows), 0)
+    sequences = min(len(starts), tokens // shortest)
+    bound = min(sequences * cdiv(longest * group, rows), (tokens * group + sequences * (rows - 1)) // rows)
+    sequence, rank, live = _repeat(counts, bound)
+
+    first_row = _take(starts, sequence) * group + rank * rows
+    end_row = jnp.minimum(first_row + rows, _take(ends, sequence) * group)
+    shift = _take(batch.kv_lengths - ends, sequence)
+    key_end = lax.div(end_row - 1, group) + shift + 1
+    key_begin = jnp.zeros_like(key_end)
+    if window is not None:
+        key_begin = jnp.maximum(lax.div(first_row, group) + shift - window + 1, 0)
+    key_end = jnp.where(live, key_end, key_begin)
+    return Tiles(first_row, end_row, shift, key_begin, key_end, _take(batch.table_rows, sequence)), counts.sum()
+
+
+def split_tiles(tiles: Tiles, *, shares: int, block: int, min_blocks: int) -> tuple[Tiles, Array, Merges]:
+    """Split tiles along their keys so that no part has more than one of `shares` equal shares of all the work.
+
+    One long context is thus spread over the card whether it is alone or among short ones, and a large even batch is not
+    split at all. Returns the parts, each part's slot for its partial result (below `2 * shares`; -1 for a whole tile)
+    and the merges that finish the split tiles.
+    """
+    first_block = lax.div(tiles.key_begin, block)
+    blocks = jnp.where(tiles.key_end > tiles.key_begin, lax.div(tiles.key_end + block - 1, block) - first_block, 0)
+    share = jnp.maximum(lax.div(blocks.sum() + shares - 1, shares), min_blocks)
+    counts = lax.div(blocks + share - 1, share)
+    slots = jnp.where(counts > 1, counts, 0)
+    first_slot = jnp.cumsum(slots) - slots
+
+    tile, rank, live = _repeat(counts, len(counts) + shares - 1)
+    parts = Tiles(*(_take(field, tile) for field in tiles))
+    size = _take(lax.div(blocks + counts - 1, jnp.maximum(counts, 1)), tile)  # Equal parts, not a short last one.
+    begin = (_take(first_block, tile) + rank * size) * block
+    key_begin = jnp.maximum(parts.key_begin, begin)
+    key_end = jnp.where(live, jnp.minimum(parts.key_end, begin + size * block), key_begin)
+    slot = jnp.where(_take(counts, tile) > 1, _take(first_slot, tile) + rank, -1)
+
+    tile, _, live = _repeat((counts > 1).astype(jnp.int32), min(len(counts), shares))
+    first_row = _take(tiles.first_row, tile)
+    end_row = jnp.where(live, _take(tiles.end_row, tile), first_row)
+    merges = Merges(first_row, end_row, _take(first_slot, tile), _take(counts, tile))
+    return parts._replace(key_begin=key_begin, key_end=key_end), slot, merges
+
+
+def _repeat(counts: Array, bound: int) -> tuple[Array, Array, Array]:
+    """List owner i `counts[i]` times. Returns each entry's owner, its rank within that owner, and whether it is live."""
+    index, ends = jnp.arange(bound, dtype=jnp.int32), jnp.cumsum(counts)
+    owner = (index[:, None] >= ends[:-1]).sum(1, dtype=jnp.int32)
+    return owner, index - _take(ends - counts, owner), index < ends[-1]
+
+
+def _take(values: Array, index: Array) -> Array:
+    return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,71 @@
+"""Tile sizes of the Triton attention kernel. They fit each GPU without spills; none has been timed on one."""
+
+from typing import NamedTuple
+
+from pallas_kernels.backend import Backend
+
+
+class TileSize(NamedTuple):
+    rows: int  # (token, query head) pairs; 64 or more use wgmma on sm_90 and tcgen05 on sm_100
+    keys: int  # per turn of the loop
+    warps: int
+    # Page numbers are loaded before the keys that they locate, and Triton shares the stages between the two loads:
+    # 3 stages fetch one block ahead, 5 fetch two, and 2 fetch none.
+    stages: int
+
+
+class TileSizes(NamedTuple):
+    decode: TileSize
+    prefill: TileSize
+
+
+def _row(decode: tuple[int, int, int, int], prefill: tuple[int, int, int, int]) -> TileSizes:
+    return TileSizes(TileSize(*decode), TileSize(*prefill))
+
+
+# By compute capability, then by the largest head size that a row serves.
+SIXTEEN_BIT = {
+    80: {
+        64: _row((16, 64, 4, 5), (128, 64, 4, 5)),
+        128: _row((16, 64, 4, 5), (128, 64, 8, 5)),
+        256: _row((16, 32, 4, 5), (64, 32, 8, 5)),
+        512: _row((16, 32, 8, 3), (32, 32, 8, 3)),
+    },
+    90: {
+        64: _row((16, 64, 4, 5), (128, 128, 8, 5)),
+        128: _row((16, 64, 4, 5), (128, 64, 8, 5)),
+        256: _row((16, 32, 4, 5), (128, 32, 8, 5)),
+        512: _row((16, 32, 8, 5), (64, 32, 8, 3)),
+    },
+    100: {
+        64: _row((16, 64, 4, 5), (128, 128, 8, 5)),
+        128: _row((16, 64, 4, 5), (128, 64, 8, 5)),
+        256: _row((16, 32, 4, 5), (128, 32, 8, 5)),
+        512: _row((16, 32, 8, 5), (32, 32, 8, 3)),
+    },
+    120: {
+        64: _row((16, 64, 4, 5), (128, 64, 4, 5)),
+        128: _row((16, 64, 4, 5), (128, 32, 8, 5)),
+        256: _row((16, 32, 4, 5), (64, 32, 8, 3)),
+        512: _row((16, 16, 8, 3), (32, 16, 8, 3)),
+    },
+}
+
+# Exact float32 cannot use tensor cores, so one table of small tiles serves every GPU.
+FLOAT32 = {
+    64: _row((16, 64, 4, 1), (64, 64, 8, 1)),
+    128: _row((16, 32, 4, 1), (32, 32, 8, 1)),
+    256: _row((16, 16, 4, 1), (32, 16, 8, 1)),
+    512: _row((16, 16, 8, 1), (16, 16, 8, 1)),
+}
+
+
+def tile_sizes(backend: Backend, itemsize: int, dim: int) -> TileSizes:
+    """A GPU with no table of its own takes sm_120's, which needs the least shared memory."""
+    table = SIXTEEN_BIT.get(backend.capability, SIXTEEN_BIT[120])
+    # The interpreter keeps the 16-bit tiles in float32, so that exact tests cover the tiles that serve real traffic.
+    if itemsize == 4 and backend.name != "interpret":
+        table = FLOAT32
+    if dim > max(table):
+        raise ValueError(f"the Triton attention kernel takes head sizes up to {max(table)}, not {dim}")
+    return table[min(size for size in table if size >= dim)]

@@ -1,0 +1,39 @@
+"""Calls a Triton kernel on a GPU, through jax-triton."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from triton.backends.nvidia import driver
+
+# Triton 3.6 lacks this name, and jax-triton then concludes that there is no NVIDIA back end.
+vars(driver).setdefault("TMA_TF32", 11)
+
+import jax_triton  # noqa: E402
+
+
+def compiled_call(
+    kernel: Any,
+    buffers: Sequence[jax.Array | jax.Ref],
+    out_types: tuple[jax.ShapeDtypeStruct, ...],
+    grid: tuple[int, ...],
+    constants: Mapping[str, Any],
+    warps: int,
+    stages: int,
+    capability: int,
+) -> tuple[jax.Array, ...]:
+    # Triton labels PTX for the ptxas in its own wheel, but JAX assembles it with another. PTX 8.7 is accepted from
+    # CUDA 12.8 on, so one value serves the cuda12 and cuda13 builds.
+    ptx_version = 88 if capability in (103, 121) else 87
+    return jax_triton.triton_call(
+        *buffers,
+        kernel=kernel,
+        name=kernel.__name__,
+        out_type=out_types,
+        grid=grid,
+        num_warps=warps,
+        num_stages=stages,
+        compute_capability=capability,
+        backend_options={"ptx_version": ptx_version},
+        **constants,
+    )

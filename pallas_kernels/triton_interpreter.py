@@ -1,7 +1,7 @@
 """Runs a Triton kernel's own source on CPU, inside `jax.jit`, through Triton's interpreter.
 
-The stock interpreter checks no bounds and does bfloat16 arithmetic on the raw bits. This one checks every access, refuses
-writes to inputs, and fills outputs and masked lanes with NaN. It replaces private parts of Triton 3.7.
+The stock interpreter checks no bounds and does bfloat16 arithmetic on the raw bits. This one checks every access,
+refuses writes to inputs, and fills outputs and masked lanes with NaN. It replaces private parts of Triton 3.7.
 
 `TRITON_INTERPRET` is not needed: `triton.language` is patched only while a kernel runs. One process can therefore
 interpret and compile, though not in two threads at the same moment.
@@ -25,7 +25,7 @@ from triton.runtime import interpreter
 _SPAN = 44  # Buffer i lives at the made-up address i << _SPAN, so no overrun reaches a neighbour.
 _NARROW = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn}
 _POINTEES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "fp8e4nv"}
-_POINTEES |= {"int32": "i32", "int64": "i64", "uint8": "u8"}
+_POINTEES |= {"int32": "int32", "int64": "int64", "uint8": "uint8"}
 
 _lock = threading.Lock()  # The interpreter's state is global, and callbacks come from many threads.
 _stock_dtype = interpreter._get_np_dtype
@@ -75,7 +75,7 @@ class _Memory:
         """Returns the pointer that the kernel receives."""
         number = len(self._buffers) + 1
         self._buffers[number] = name, array.reshape(-1)
-        dtype = tl.str_to_ty(f"*{_POINTEES[array.dtype.name]}", None)
+        dtype = tl.pointer_type(tl.dtype(_POINTEES[array.dtype.name]))
         return tl.tensor(_Handle(np.array([number << _SPAN], np.uint64), dtype), dtype)
 
     def load(self, pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
@@ -84,7 +84,7 @@ class _Memory:
         if other is not None:  # Without `other`, masked lanes are undefined on a GPU.
             data[...] = other.data
         if live.any():
-            _, flat, index = self._locate(pointers, live)
+            flat, index = self._locate(pointers, live)[1:]
             data[live] = flat[index]
         return _Handle(data, dtype)
 

@@ -88,7 +88,7 @@ def split_tiles(tiles: Tiles, *, shares: int, block: int, min_blocks: int) -> tu
 
 
 def _repeat(counts: Array, bound: int) -> tuple[Array, Array, Array]:
-    """List owner i `counts[i]` times. Returns each entry's owner, its rank within that owner, and whether it is live."""
+    """List owner i `counts[i]` times. Returns each entry's owner, its rank within it, and whether it is live."""
     index, ends = jnp.arange(bound, dtype=jnp.int32), jnp.cumsum(counts)
     owner = (index[:, None] >= ends[:-1]).sum(1, dtype=jnp.int32)
     return owner, index - _take(ends - counts, owner), index < ends[-1]

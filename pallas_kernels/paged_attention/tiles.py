@@ -1,4 +1,4 @@
-"""Tile sizes of the Triton attention kernel. They fit each GPU without spills; none has been timed on one."""
+"""Tile sizes of the Triton attention kernel. They fit each GPU's resources; none has been timed on one."""
 
 from typing import NamedTuple
 
@@ -26,25 +26,25 @@ def _row(decode: tuple[int, int, int, int], prefill: tuple[int, int, int, int]) 
 # By compute capability, then by the largest head size that a row serves.
 SIXTEEN_BIT = {
     80: {
-        64: _row((16, 64, 4, 5), (128, 64, 4, 5)),
-        128: _row((16, 64, 4, 5), (128, 64, 8, 5)),
+        64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
+        128: _row((16, 64, 4, 5), (128, 32, 8, 5)),
         256: _row((16, 32, 4, 5), (64, 32, 8, 5)),
         512: _row((16, 32, 8, 3), (32, 32, 8, 3)),
     },
     90: {
-        64: _row((16, 64, 4, 5), (128, 128, 8, 5)),
+        64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
         128: _row((16, 64, 4, 5), (128, 64, 8, 5)),
         256: _row((16, 32, 4, 5), (128, 32, 8, 5)),
-        512: _row((16, 32, 8, 5), (64, 32, 8, 3)),
+        512: _row((16, 32, 8, 5), (32, 32, 8, 5)),
     },
     100: {
-        64: _row((16, 64, 4, 5), (128, 128, 8, 5)),
+        64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
         128: _row((16, 64, 4, 5), (128, 64, 8, 5)),
         256: _row((16, 32, 4, 5), (128, 32, 8, 5)),
         512: _row((16, 32, 8, 5), (32, 32, 8, 3)),
     },
     120: {
-        64: _row((16, 64, 4, 5), (128, 64, 4, 5)),
+        64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
         128: _row((16, 64, 4, 5), (128, 32, 8, 5)),
         256: _row((16, 32, 4, 5), (64, 32, 8, 3)),
         512: _row((16, 16, 8, 3), (32, 16, 8, 3)),

@@ -6,6 +6,7 @@ narrow tiles, split along their keys to fill the card, and a merge. The others g
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def paged_attention(
         raise ValueError(f"queries of shape {q.shape} are too large for 32-bit offsets: use fewer tokens in a step")
     group, padded_dim = heads // kv_heads, max(next_power_of_two(dim), 16)
     decode, prefill = tile_sizes(backend, q.dtype.itemsize, dim)
-    shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "PADDED_DIM": padded_dim}
+    shape: dict[str, Any] = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "PADDED_DIM": padded_dim}
     tiles_of = functools.partial(list_tiles, batch, tokens=tokens, group=group, window=window)
 
     def attend(

@@ -14,6 +14,27 @@ from pallas_kernels.paged_attention import RaggedBatch
 # output, each half of a unit in the last place) of values that reach 4.
 TOLERANCE = {"float32": 2e-5, "float16": 4 * 2**-10, "bfloat16": 4 * 2**-7}
 
+MIXED = [(1, 300), (70, 200), (3, 3), (1, 1), (5, 530), (17, 17), (16, 140)]  # (query tokens, context length)
+
+# Arguments of `attention_inputs`. Every backend runs every case.
+ATTENTION_CASES = {
+    "one token": {"sequences": [(1, 1)]},
+    "long decode": {"sequences": [(1, 2500)], "tokens": 2, "kv_heads": 1},
+    "decodes at block edges": {"sequences": [(1, n) for n in (15, 16, 17, 64, 65, 128, 129, 257)]},
+    "drafts across parts": {"sequences": [(5, 258), (2, 129), (4, 700)], "tokens": 12, "heads": 7, "kv_heads": 1},
+    "chunk of a prompt": {"sequences": [(200, 456)], "heads": 3, "kv_heads": 1, "dim": 64},
+    "mixed": {"sequences": MIXED, "tokens": 128},
+    "only padding": {"sequences": [], "tokens": 24},
+    "window of 1": {"sequences": MIXED, "window": 1, "heads": 2},
+    "window of 40": {"sequences": MIXED, "window": 40, "heads": 5, "kv_heads": 1, "dim": 96, "dtype": "float16"},
+    "window of 300": {"sequences": [(150, 700), (9, 900), (40, 310)], "window": 300, "page_size": 32},
+    "large pages": {"sequences": [(1, 600), (30, 270)], "page_size": 256, "dim": 80, "dtype": "bfloat16"},
+    "group of 16": {"sequences": [(3, 280), (20, 50)], "heads": 16, "kv_heads": 1, "dim": 128, "dtype": "bfloat16"},
+    "group of 24": {"sequences": [(1, 280), (18, 18)], "heads": 24, "kv_heads": 1, "dim": 24},
+    "head size 256": {"sequences": [(1, 200), (40, 100)], "dim": 256, "dtype": "bfloat16"},
+    "head size 512": {"sequences": [(2, 300), (20, 70)], "kv_heads": 1, "dim": 512},
+}
+
 
 class AttentionInputs(NamedTuple):
     q: jax.Array
@@ -61,3 +82,17 @@ def attention_inputs(
     q[live:] = np.nan
     batch = ragged_batch(sequences, rows, min(tokens, max(max_sequences, len(sequences))))
     return AttentionInputs(jnp.asarray(q.astype(dtype)), jnp.asarray(pool.astype(dtype)), jnp.asarray(table), batch)
+
+
+def write_inputs(
+    *, tokens: int, kv_heads: int, dim: int, page_size: int = 16, dtype: DTypeLike = "float32", seed: int = 0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """A pool, keys, values and slots. The slots include the pool's first and last; every fourth token is skipped."""
+    rng = np.random.default_rng(seed)
+    pages = tokens // page_size + 3
+    pool = rng.standard_normal((pages, 2, kv_heads, page_size, dim), np.float32).astype(dtype)
+    keys, values = rng.standard_normal((2, tokens, kv_heads, dim), np.float32).astype(dtype)
+    last = pages * page_size - 1
+    slots = np.array([last, 0, *rng.permutation(np.arange(1, last))], np.int32)[:tokens]
+    slots[3::4] = -1
+    return pool, keys, values, slots

@@ -1,0 +1,60 @@
+"""The plan's static bounds hold every batch, and its parts cover each tile's keys exactly once."""
+
+import functools
+
+import jax
+import numpy as np
+
+from pallas_kernels.paged_attention.plan import list_tiles, split_tiles
+from tests.support.kernel_cases import ragged_batch
+
+TOKENS, SEQUENCES, GROUP, ROWS, SHARES = 96, 32, 3, 16, 33
+
+
+@functools.partial(jax.jit, static_argnames="window")
+def plan(batch, window=None):
+    tiles, count = list_tiles(batch, tokens=TOKENS, shortest=1, longest=16, rows=ROWS, group=GROUP, window=window)
+    return tiles, count, *split_tiles(tiles, shares=SHARES, block=64, min_blocks=2)
+
+
+def planned(sequences, **options):
+    return jax.tree.map(np.asarray, plan(ragged_batch(sequences, range(len(sequences)), SEQUENCES), **options))
+
+
+def part_lengths(sequences):
+    parts = planned(sequences)[2]
+    lengths = parts.key_end - parts.key_begin
+    return lengths[lengths > 0]
+
+
+def test_every_row_and_key_is_covered_once():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        queries = rng.choice(rng.choice([1, 1, 2, 6, 11, 16], 2), rng.integers(1, SEQUENCES + 1))
+        queries = queries[np.cumsum(queries) <= TOKENS]
+        sequences = [(n, n + int(2 ** rng.uniform(0, rng.choice([8, 17])))) for n in queries]
+        tiles, count, parts, slot, merges = planned(sequences, window=1000 if rng.random() < 0.3 else None)
+
+        rows = np.concatenate([np.arange(tiles.first_row[i], tiles.end_row[i]) for i in range(count)])
+        assert rows.tolist() == list(range(queries.sum() * GROUP))
+        live = parts.key_end > parts.key_begin
+        slots = slot[live & (slot >= 0)]
+        assert len(set(slots)) == len(slots) == merges.parts[merges.end_row > merges.first_row].sum()
+        assert (slots < 2 * SHARES).all()
+        for i in range(count):
+            own = live & (parts.first_row == tiles.first_row[i])
+            assert [tiles.key_begin[i], *parts.key_end[own]] == [*parts.key_begin[own], tiles.key_end[i]]
+            merge = (merges.first_row == tiles.first_row[i]) & (merges.end_row == tiles.end_row[i])
+            if own.sum() == 1:
+                assert (slot[own].item(), merge.any()) == (-1, False)
+            else:
+                assert slot[own].tolist() == (merges.first_slot[merge] + np.arange(merges.parts[merge].item())).tolist()
+
+
+def test_a_long_decode_is_spread_out_alone_and_among_short_ones():
+    assert len(part_lengths([(1, 65536)])) >= SHARES - 1
+    assert part_lengths([(1, 100)] * 31 + [(1, 65536)]).max() < 65536 / (SHARES / 2)
+
+
+def test_short_contexts_are_not_split():
+    assert part_lengths([(1, 128), (1, 5)]).tolist() == [128, 5]

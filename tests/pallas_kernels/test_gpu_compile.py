@@ -1,0 +1,87 @@
+"""The Triton kernels compile to machine code that fits each GPU. None of this needs one."""
+
+import functools
+import re
+
+import jax
+import pytest
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.paged_attention.tiles import FLOAT32, SIXTEEN_BIT, tile_sizes
+from tests.support.kernel_step import abstract_metadata, attention_step
+from tests.support.no_device import GPUS, abstract, build_kernels, compile_with_dump, gpu_mesh
+
+pytestmark = pytest.mark.triton
+
+WIDE_TILE_INSTRUCTION = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
+
+
+def check_kernels(capability, dim, dtype, *, heads=32, kv_heads=8, page_size=16, window=1024):
+    backend = Backend("triton", capability)
+    q = jax.ShapeDtypeStruct((512, heads, dim), dtype)
+    pool = jax.ShapeDtypeStruct((999, 2, kv_heads, page_size, dim), dtype)
+    kernels = build_kernels(attention_step(backend, window), q, [pool], *abstract_metadata(512))
+    assert [k.name for k in kernels] == ["kv_write_kernel", "attention_kernel", "merge_kernel", "attention_kernel"]
+    for kernel in kernels:
+        assert f".target sm_{capability}" in kernel.ptx
+        assert kernel.shared_bytes <= backend.shared_memory, kernel
+        assert "tf32" not in kernel.ptx
+        assert kernel.spilled_bytes == 0 or dtype == "float32", kernel
+    for kernel, size in zip(kernels[1::2], tile_sizes(backend, q.dtype.itemsize, dim), strict=True):
+        if dtype == "float32":
+            assert kernel.tensor_core is None
+        else:
+            assert kernel.tensor_core == (WIDE_TILE_INSTRUCTION[capability] if size.rows >= 64 else "mma.sync")
+            assert re.search(r"cp\.async\.cg.*0x10", kernel.ptx), (
+                "keys and values are fetched ahead, 16 bytes at a time"
+            )
+
+
+def test_llama_on_an_h100():
+    check_kernels(90, 128, "bfloat16", window=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "dim"), [(gpu, dim) for gpu in GPUS for dim in SIXTEEN_BIT[gpu]])
+def test_every_16_bit_tile(capability, dim):
+    check_kernels(capability, dim, "bfloat16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", FLOAT32)
+@pytest.mark.parametrize("capability", GPUS)
+def test_every_float32_tile(capability, dim):
+    check_kernels(capability, dim, "float32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize(("dim", "heads", "kv_heads", "page_size"), [(16, 9, 3, 16), (80, 28, 4, 256)])
+def test_odd_shapes_in_float16(capability, dim, heads, kv_heads, page_size):
+    check_kernels(capability, dim, "float16", heads=heads, kv_heads=kv_heads, page_size=page_size, window=None)
+
+
+@pytest.mark.slow
+def test_an_oversized_tile_is_noticed(monkeypatch):
+    """Triton, ptxas and XLA all accept one in silence."""
+    monkeypatch.setitem(SIXTEEN_BIT[120], 512, SIXTEEN_BIT[90][512])
+    with pytest.raises(AssertionError, match="attention_kernel"):
+        check_kernels(120, 512, "bfloat16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 256])
+def test_layers_share_one_plan_and_one_command_buffer(tokens):
+    array = functools.partial(abstract, gpu_mesh(90))
+    pool = array((70001, 2, 8, 16, 128), "bfloat16")  # over 4 GiB
+
+    def fusions(layers):
+        arguments = array((tokens, 32, 128), "bfloat16"), [pool] * layers, *abstract_metadata(tokens, array=array)
+        compiled, thunks = compile_with_dump(attention_step(Backend("triton", 90)).lower(*arguments))
+        assert thunks == ["CommandBuffer"]
+        memory = compiled.memory_analysis()
+        assert memory.alias_size_in_bytes == layers * pool.size * 2
+        assert memory.temp_size_in_bytes < 64 << 20
+        return len(re.findall(r" (?:fusion|copy)\(", compiled.as_text().split("ENTRY")[1]))
+
+    assert fusions(3) - fusions(2) <= 2  # A layer adds only the slices that stand in for keys and values.

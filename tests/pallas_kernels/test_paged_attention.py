@@ -1,0 +1,120 @@
+"""One suite for every attention backend."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.paged_attention import paged_attention, reference
+from tests.support.kernel_cases import ATTENTION_CASES, MIXED, TOLERANCE, attention_inputs
+
+
+@functools.cache
+def compiled(backend, scale, window):
+    """`backend` None is the reference."""
+    function = functools.partial(paged_attention, backend=backend) if backend else reference.paged_attention
+    return jax.jit(functools.partial(function, scale=scale, window=window))
+
+
+def attend(inputs, backend, window=None):
+    """The live rows, in float32."""
+    out = compiled(backend, inputs.q.shape[2] ** -0.5, window)(*inputs)
+    assert (out.shape, out.dtype) == (inputs.q.shape, inputs.q.dtype)
+    return np.asarray(out).astype(np.float32)[: np.asarray(inputs.batch.query_starts)[-1]]
+
+
+def assert_matches_reference(inputs, backend, window=None):
+    got, expected = attend(inputs, backend, window), attend(inputs, None, window)
+    np.testing.assert_allclose(got, expected, rtol=0, atol=TOLERANCE[inputs.q.dtype.name], equal_nan=False)
+
+
+@pytest.mark.parametrize("window", [None, 1, 40])
+def test_reference_matches_dense_attention(window):
+    inputs = attention_inputs(MIXED, tokens=128, window=window)
+    q, pool, table, (starts, lengths, rows) = jax.tree.map(np.asarray, inputs)
+    expected = np.zeros(q.shape)[: starts[-1]]
+    for start, end, length, row in zip(starts, starts[1:], lengths, rows, strict=False):
+        cache = np.concatenate(pool[table[row]], axis=2).astype(np.float64)  # [2, N, slots, K]
+        for token in range(start, end):
+            stop = length - (end - token) + 1
+            for head in range(4):
+                keys, values = cache[:, head // 2, max(stop - (window or stop), 0) : stop]
+                weights = np.exp(keys @ q[token, head] / 4)
+                expected[token, head] = weights @ values / weights.sum()
+    np.testing.assert_allclose(attend(inputs, None, window), expected, rtol=0, atol=2e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize("case", ATTENTION_CASES.values(), ids=ATTENTION_CASES)
+def test_matches_reference(backend, case):
+    assert_matches_reference(attention_inputs(**case), backend, case.get("window"))
+
+
+def test_nan_in_one_sequence_reaches_no_other(backend):
+    inputs = attention_inputs(MIXED, tokens=128)
+    clean = attend(inputs, backend)
+    starts, _, rows = map(np.asarray, inputs.batch)
+    q, pool = np.array(inputs.q), np.array(inputs.pool)
+    spoiled = np.zeros(len(clean), bool)
+    for sequence in (1, 4):  # a prefill whose last tile is not full, and a split decode
+        spoiled[starts[sequence] : starts[sequence + 1]] = True
+        q[starts[sequence]] = np.nan
+        pool[np.asarray(inputs.page_table)[rows[sequence], 0]] = np.nan
+    got = attend(inputs._replace(q=jnp.asarray(q), pool=jnp.asarray(pool)), backend)
+    assert np.isnan(got[spoiled]).all()
+    np.testing.assert_array_equal(got[~spoiled], clean[~spoiled])
+
+
+def test_scores_far_beyond_the_range_of_exp(backend):
+    inputs = attention_inputs(MIXED, tokens=128)
+    # Whole numbers make the scores exact, up to some thousands, so that only the softmax is under test.
+    inputs = inputs._replace(q=jnp.round(inputs.q) * 1024, pool=jnp.round(inputs.pool))
+    np.testing.assert_allclose(attend(inputs, backend), attend(inputs, None), rtol=0, atol=2e-5, equal_nan=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 130])
+def test_random_batches(backend, window):
+    rng = np.random.default_rng(0)
+    for seed in range(10):
+        queries = rng.choice([1, 1, 1, 2, 5, 16, 17, 43, 64], rng.integers(1, 4))
+        sequences = [(int(n), int(n + rng.integers(600))) for n in queries]
+        inputs = attention_inputs(sequences, tokens=192, heads=3, kv_heads=1, window=window, seed=seed)
+        # One shape for all seeds, so that each backend compiles once.
+        pool = jnp.pad(inputs.pool, [(0, 128 - len(inputs.pool))] + [(0, 0)] * 4)
+        table = jnp.pad(inputs.page_table, [(0, n - m) for n, m in zip((5, 42), inputs.page_table.shape, strict=True)])
+        assert_matches_reference(inputs._replace(pool=pool, page_table=table), backend, window)
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+@pytest.mark.parametrize(("capability", "dim"), [(80, 128), (80, 256), (120, 512)])
+def test_tiles_of_other_gpus(capability, dim):
+    inputs = attention_inputs([(1, 700), (80, 300)], dim=dim, window=200)
+    assert_matches_reference(inputs, Backend("interpret", capability), window=200)
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_split_as_finely_as_on_a_gpu(monkeypatch):
+    """More parts than the merge takes in one turn."""
+    monkeypatch.setattr(Backend, "multiprocessors", 132)
+    assert_matches_reference(attention_inputs([(2, 8200), (1, 90)], kv_heads=1, dim=128), Backend("interpret"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": np.zeros((2, 3, 16), np.float32)}, "do not fit"),
+        ({"q": np.zeros((2, 4, 16), np.float16)}, "float16 but the pool is float32"),
+        ({"pool": np.zeros((2, 2, 2, 24, 16), np.float32)}, "power of two"),
+        ({"window": 0}, "window"),
+        ({"scale": 0.0}, "scale"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    arguments = attention_inputs([(2, 2)])._asdict() | {"scale": 1.0, "window": None} | change
+    with pytest.raises(ValueError, match=message):
+        paged_attention(**arguments, backend=Backend("xla"))

@@ -1,0 +1,39 @@
+"""On CPU a step costs what its live contexts cost: XLA neither copies nor widens a pool, nor gathers a whole table."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.pool import pool_dtype
+from tests.support.kernel_cases import attention_inputs
+from tests.support.kernel_step import abstract_metadata, attention_step
+
+XLA = Backend("xla")
+PAGES = 7919  # a size that nothing else in the program has
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens"), [("bfloat16", 1), ("bfloat16", 2), ("bfloat16", 128), ("float16", 16), ("float32", 1)]
+)
+def test_nothing_in_a_step_is_as_large_as_a_pool_or_a_table(dtype, tokens):
+    pool = jax.ShapeDtypeStruct((PAGES, 2, 3, 16, 64), pool_dtype(dtype, XLA))
+    q = jax.ShapeDtypeStruct((tokens, 9, 64), dtype)
+    compiled = attention_step(XLA).lower(q, [pool] * 2, *abstract_metadata(tokens, max_pages=65536)).compile()
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes == 2 * pool.size * pool.dtype.itemsize
+    assert memory.temp_size_in_bytes < 8 << 20  # A pool has 93 MiB or more, and the table 16.
+    operations = set(re.findall(rf"= \w+\[{PAGES},[\d,]*\]\S* ([\w-]+)\(", compiled.as_text()))
+    assert operations <= {"parameter", "get-tuple-element", "fusion", "scatter", "dynamic-update-slice"}
+
+
+def test_a_pool_of_bits_gives_what_a_bfloat16_pool_gives():
+    q, pool, page_table, batch = attention_inputs([(3, 40), (1, 9)], dtype="bfloat16")
+    slots = jnp.array([-1, -1, -1, page_table[batch.table_rows[1], 0] * 16 + 8])
+    bits_out, (bits,) = attention_step(XLA)(q, [pool.view(jnp.uint16)], page_table, batch, slots)
+    out, (pool,) = attention_step(XLA)(q, [pool], page_table, batch, slots)
+    np.testing.assert_array_equal(np.asarray(bits_out).view(np.uint16), np.asarray(out).view(np.uint16))
+    np.testing.assert_array_equal(bits, np.asarray(pool).view(np.uint16))

@@ -1,0 +1,36 @@
+"""The kernels as a model calls them: an inner jit per layer, within one outer jit that donates the pools."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.kv_write import write_kv
+from pallas_kernels.paged_attention import RaggedBatch, paged_attention
+
+
+def attention_step(backend, window=None):
+    """Returns a jitted `(q, pools, page_table, batch, slots) -> (q, pools)`. Keys and values are slices of q."""
+
+    @jax.jit
+    def layer(q, pool, page_table, batch, slots):
+        kv_heads = pool.shape[2]
+        pool = write_kv(pool, q[:, :kv_heads], q[:, -kv_heads:], slots, backend=backend)
+        return paged_attention(q, pool, page_table, batch, scale=0.125, window=window, backend=backend), pool
+
+    @functools.partial(jax.jit, donate_argnames="pools")
+    def step(q, pools, page_table, batch, slots):
+        updated = []
+        for pool in pools:
+            q, pool = layer(q, pool, page_table, batch, slots)
+            updated.append(pool)
+        return q, updated
+
+    return step
+
+
+def abstract_metadata(tokens, *, sequences=64, max_pages=512, array=jax.ShapeDtypeStruct):
+    """The step's last three arguments, as shapes."""
+    size = min(tokens, sequences)
+    batch = RaggedBatch(*(array((n,), jnp.int32) for n in (size + 1, size, size)))
+    return array((sequences, max_pages), jnp.int32), batch, array((tokens,), jnp.int32)

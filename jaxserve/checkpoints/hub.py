@@ -1,0 +1,94 @@
+"""From a hub id or a folder to files on disk."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxserve.errors import StartupError
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "model.safetensors.index.json",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A folder that has a checkpoint's small files. A hub model's weights come later, through `fetch`."""
+
+    name: str
+    folder: Path
+    from_hub: bool = False
+    download_dir: str | None = None
+
+    def fetch(self, files: list[str]) -> None:
+        if self.from_hub and not all((self.folder / file).exists() for file in files):
+            _download(self.name, self.folder.name, self.download_dir, files)  # A snapshot is named by its commit.
+
+    def model_config(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        path = self.folder / "config.json"
+        if not path.exists():
+            raise StartupError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint.")
+        config = read_json(path)
+        for key, value in overrides.items():
+            is_nested_config = key.endswith("_config") and isinstance(config.get(key), dict) and isinstance(value, dict)
+            config[key] = config[key] | value if is_nested_config else value
+        return config
+
+
+def find_checkpoint(name: str, revision: str | None = None, download_dir: str | None = None) -> Checkpoint:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision:
+            raise StartupError(f"--revision applies to a hub id, and {name} is a folder.")
+        return Checkpoint(name, path.resolve())
+    if path.exists():
+        raise StartupError(f"The model {name} is a file. Name the folder that holds config.json and the weights.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise StartupError(f"The model folder {name} does not exist.")
+    if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
+        raise StartupError(f"VLLM_USE_MODELSCOPE is not supported. Download {name} and name its folder instead.")
+    return Checkpoint(name, _download(name, revision, download_dir, _SMALL_FILES), True, download_dir)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _download(name: str, revision: str | None, download_dir: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder does not need it.
+
+    cache = Path(download_dir).expanduser() if download_dir else None
+    try:
+        return Path(snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        cause = "it is gated. Accept its licence on the hub and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision {revision}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "there is no such folder or hub model. Check the name; a private model needs HF_TOKEN"
+    except errors.LocalEntryNotFoundError:
+        cause = "it is not a folder, it is not in the cache, and the hub did not provide it. "
+        cause += "Check the name, the network and HF_HUB_OFFLINE"
+    except Exception as error:  # The hub client lets its HTTP library's own errors through.
+        cause = f"the download failed: {' '.join(str(error).split()).rstrip('.')}"
+    raise StartupError(f"Cannot get the model {name}: {cause}.")

@@ -1,0 +1,79 @@
+"""The one typed configuration behind flags, YAML keys and `LLM`'s keywords."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NewType
+
+Size = NewType("Size", int)  # Also written 8k (8,000) or 8K (8,192), and likewise with m and g.
+JsonObject = dict[str, Any]
+Rule = tuple[Callable[[Any], bool], str]
+
+POSITIVE: Rule = (lambda value: value > 0, "at least 1")
+
+
+def option(default: Any, description: str, rule: Rule | None = None) -> Any:
+    metadata = {"help": description, "rule": rule}
+    if isinstance(default, dict | list):
+        return dataclasses.field(default_factory=type(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineConfig:
+    """What the server and the offline API share. `None` leaves a value to the checkpoint or the device."""
+
+    model: str = option("", "a Hugging Face id or a folder")
+    revision: str | None = option(None, "the branch, tag or commit of a hub model")
+    tokenizer: str | None = option(None, "take the tokenizer from another id or folder")
+    download_dir: str | None = option(None, "where hub files are kept, instead of the Hugging Face cache")
+    load_format: Literal["auto", "safetensors", "dummy"] = option("auto", "dummy makes random weights, to benchmark")
+    ignore_weights: list[str] = option([], "globs of checkpoint tensors to skip that the model has no place for")
+    hf_overrides: JsonObject = option({}, "keys that replace those of config.json")
+    dtype: Literal["auto", "bfloat16", "float16", "float32", "half", "float"] = option(
+        "auto", "the type of weights and caches; auto is the checkpoint's"
+    )
+    kernels: Literal["auto", "xla", "triton", "interpret"] = option(
+        "auto", "auto is triton on a GPU and xla on CPU; interpret runs the Triton source on CPU, slowly"
+    )
+
+    max_model_len: Size | Literal["auto"] | None = option(
+        None,
+        "the most tokens in a prompt and its reply; auto or -1 is the most that fits",
+        (lambda value: value in ("auto", -1) or value > 1, "at least 2, -1 or auto"),
+    )
+    max_num_seqs: int | None = option(None, "requests that run at once (256 on a GPU, 32 on CPU)", POSITIVE)
+    max_num_batched_tokens: Size | None = option(None, "tokens in one step (8192 on a GPU, 512 on CPU)", POSITIVE)
+    gpu_memory_utilization: float = option(
+        0.92,
+        "the share of a GPU's memory for weights, workspace and caches together",
+        (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    )
+    kv_cache_memory_bytes: Size | None = option(None, "the size of the KV cache in bytes", POSITIVE)
+    num_gpu_blocks_override: int | None = option(None, "the size of the KV cache in pages", POSITIVE)
+    block_size: int = option(16, "tokens in a page of the KV cache: a power of two from 16", POSITIVE)
+    enforce_eager: bool = option(False, "start quickly: compile each shape on first use")
+
+    seed: int | None = option(None, "makes requests that have no seed of their own repeatable")
+    max_logprobs: int = option(20, "the most alternatives per token", (lambda value: value >= 0, "at least 0"))
+    generation_config: str = option("auto", "where sampling defaults come from: auto, vllm (none) or a folder")
+    override_generation_config: JsonObject = option({}, "sampling defaults that beat generation_config.json")
+    chat_template: str | None = option(None, "a Jinja chat template, or the file that holds one")
+    default_chat_template_kwargs: JsonObject = option({}, "variables for the chat template; a request's own win")
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerConfig(EngineConfig):
+    host: str = option("0.0.0.0", "the address to listen on")
+    port: int = option(8000, "the port to listen on", (lambda value: 0 <= value < 65536, "from 0 to 65535"))
+    served_model_name: list[str] = option([], "the names that requests may use; the first labels replies and metrics")
+    api_key: list[str] = option([], "keys that clients must present; VLLM_API_KEY also sets one")
+    trust_request_chat_template: bool = option(False, "let requests bring their own chat_template")
+    exclude_tools_when_tool_choice_none: bool = option(False, 'leave tools out of the prompt under "none"')
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
+        "info", "how much the HTTP server logs"
+    )
+    disable_uvicorn_access_log: bool = option(False, "do not log each HTTP request")
+
+    @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model]

@@ -1,0 +1,77 @@
+"""What goes into the engine and what comes out: token ids and plain data, never text."""
+
+import dataclasses
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How to continue one prompt, with every default already resolved."""
+
+    max_tokens: int  # 0 only scores the prompt
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int | None = None  # unsigned, 64 bits
+    end_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    logit_bias: dict[int, float] = dataclasses.field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] | None = None
+    banned_phrases: tuple[tuple[int, ...], ...] = ()
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """One reply to one prompt. `n` samples are `n` requests."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+
+
+@dataclasses.dataclass(slots=True)
+class TokenScore:
+    logprob: float
+    rank: int  # 1 is the likeliest token
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclasses.dataclass(slots=True)
+class Update:
+    """What one step added to a request."""
+
+    request_id: int
+    token_ids: list[int]
+    scores: list[TokenScore] | None = None  # one per token
+    prompt_scores: list[TokenScore] | None = None  # from the prompt's second token on; in the first update only
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What a started engine can take."""
+
+    max_model_len: int
+    vocab_size: int
+    page_size: int
+    num_pages: int
+
+
+@dataclasses.dataclass(slots=True)
+class Stats:
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # of the fullest pool, from 0 to 1
+    preemptions: int = 0  # this and the rest count from the start
+    corrupted: int = 0
+    compilations: int = 0  # after warm-up

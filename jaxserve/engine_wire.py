@@ -1,0 +1,49 @@
+"""The messages between the server and its engine process: MessagePack, each after its length."""
+
+import struct
+
+import msgspec
+
+from jaxserve.config import EngineConfig
+from jaxserve.engine.request import Limits, Request, Stats, Update
+
+LENGTH = struct.Struct("<I")
+
+
+class Start(msgspec.Struct, tag=True):
+    config: EngineConfig
+    folder: str
+    from_hub: bool
+
+
+class Add(msgspec.Struct, tag=True):
+    requests: list[Request]
+
+
+class Abort(msgspec.Struct, tag=True):
+    request_ids: list[int]
+
+
+class Ready(msgspec.Struct, tag=True):
+    limits: Limits
+
+
+class Refused(msgspec.Struct, tag=True):
+    message: str
+
+
+class Progress(msgspec.Struct, tag=True):
+    updates: list[Update]
+    stats: Stats
+
+
+Command = Start | Add | Abort
+Event = Ready | Refused | Progress
+
+decode_command = msgspec.msgpack.Decoder(Command).decode
+decode_event = msgspec.msgpack.Decoder(Event).decode
+
+
+def frame(message: Command | Event) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return LENGTH.pack(len(body)) + body

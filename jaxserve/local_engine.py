@@ -1,0 +1,60 @@
+"""An engine that runs in the caller's own process, as `LLM` and `jaxserve chat` use it."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Generator, Iterator, Sequence
+
+from jaxserve.checkpoints.hub import find_checkpoint
+from jaxserve.config import EngineConfig
+from jaxserve.text.frontend import Frontend
+from jaxserve.text.reply import Delta, Reply
+
+
+class LocalEngine:
+    def __init__(self, config: EngineConfig) -> None:
+        checkpoint = find_checkpoint(config.model, config.revision, config.download_dir)
+        from jaxserve.runner.startup import start_engine  # Importing jaxserve must not start JAX.
+
+        self.frontend = Frontend(config, checkpoint)
+        self.engine = start_engine(config, checkpoint, warm_up=False)
+        self.frontend.limits = self.engine.limits
+        self._lock = threading.Lock()
+
+    def run(self, replies: Sequence[Reply]) -> Generator[tuple[Reply, Delta], None, None]:
+        """Yields each delta until all replies have finished. However it ends, it leaves the engine empty."""
+        by_id = {reply.request.id: reply for reply in replies}
+        with self._lock:
+            try:
+                for reply in replies:
+                    self.engine.add(reply.request)
+                while self.engine.busy:
+                    with _interrupt_deferred():
+                        updates = self.engine.step()
+                    for update in updates:
+                        reply = by_id[update.request_id]
+                        delta = reply.feed(update)
+                        if reply.finished:
+                            self.engine.abort(update.request_id)
+                        yield reply, delta
+            finally:
+                with _interrupt_deferred():
+                    for request_id in by_id:
+                        self.engine.abort(request_id)
+
+
+@contextlib.contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Ctrl-C in the middle of a step would lose the donated caches, and with them a notebook's engine."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or previous is None:
+        yield
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if received:
+            signal.raise_signal(signal.SIGINT)

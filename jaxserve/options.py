@@ -1,0 +1,113 @@
+"""Turns named values, from flags, YAML or keywords, into a checked configuration."""
+
+import dataclasses
+import json
+import logging
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+from jaxserve.config import EngineConfig, Size
+from jaxserve.errors import StartupError, did_you_mean
+from jaxserve.vllm_options import NOT_SUPPORTED, WITHOUT_EFFECT
+
+logger = logging.getLogger(__name__)
+ConfigT = TypeVar("ConfigT", bound=EngineConfig)
+
+_DESCRIPTIONS = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    str: "text",
+    Size: "an integer such as 8192 or 8K",
+    dict: "a JSON object",
+    list: "a list of text",
+}
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def option_types(config_class: type[EngineConfig]) -> dict[str, Any]:
+    """Every option that `build_config` knows, with its type."""
+    foreign = {name: entry[0] for name, entry in (WITHOUT_EFFECT | NOT_SUPPORTED).items()}
+    return typing.get_type_hints(config_class) | foreign
+
+
+def build_config(config_class: type[ConfigT], values: Mapping[str, Any], spell: Callable[[str], str] = str) -> ConfigT:
+    """Each value is honoured, logged as having no effect, or refused. `spell` writes a name as the user did."""
+    kinds = option_types(config_class)
+    fields = {field.name: field for field in dataclasses.fields(config_class)}
+    accepted, idle = {}, []
+    for name, given in values.items():
+        if name not in kinds:
+            raise StartupError(f"Unknown option {spell(name)}.{did_you_mean(spell(name), map(spell, kinds))}")
+        if given is None:
+            continue
+        try:
+            value = _convert(given, kinds[name])
+        except ValueError:
+            raise StartupError(f"{spell(name)} must be {_describe(kinds[name])}, not {given!r}.") from None
+        if name in WITHOUT_EFFECT:
+            idle.append(name)
+        elif name in NOT_SUPPORTED:
+            if value not in NOT_SUPPORTED[name][1:]:
+                shown = "" if value is True else f" {given}"
+                raise StartupError(f"{spell(name)}{shown} is not supported in this version of jaxserve.")
+        elif (rule := fields[name].metadata["rule"]) and not rule[0](value):
+            raise StartupError(f"{spell(name)} must be {rule[1]}, not {given!r}.")
+        else:
+            accepted[name] = value
+    if not accepted.get("model"):
+        raise StartupError("No model was given. Name a Hugging Face id or a folder.")
+    for name in idle:
+        logger.info("%s has no effect: %s.", spell(name), WITHOUT_EFFECT[name][1])
+    return config_class(**accepted)
+
+
+def _alternatives(kind: Any) -> list[Any]:
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    return [member for member in typing.get_args(kind) if member is not types.NoneType] if is_union else [kind]
+
+
+def _describe(kind: Any) -> str:
+    return " or ".join(
+        " or ".join(typing.get_args(member))
+        if typing.get_origin(member) is Literal
+        else _DESCRIPTIONS[typing.get_origin(member) or member]
+        for member in _alternatives(kind)
+    )
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """Reads a Python value, or its spelling on a command line, as `kind`. Raises ValueError."""
+    *others, last = _alternatives(kind)
+    for member in others:
+        try:
+            return _convert(value, member)
+        except ValueError:
+            continue
+    origin = typing.get_origin(last) or last
+    if origin is Literal and value in typing.get_args(last):
+        return value
+    if origin is list:
+        return [_convert(item, str) for item in (value if isinstance(value, list | tuple) else [value])]
+    if origin is dict and isinstance(parsed := json.loads(value) if isinstance(value, str) else value, Mapping):
+        return dict(parsed)
+    if isinstance(value, bool):
+        if origin is bool:
+            return value
+    elif origin is str and isinstance(value, str | int | os.PathLike):
+        return str(value)
+    elif origin is Size and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", str(value))):
+        base = 1024 if match[2].isupper() else 1000
+        return round(float(match[1]) * base ** ("kmg".index(match[2].lower()) + 1))
+    elif origin in (int, Size):
+        return int(str(value))
+    elif origin is float:
+        return float(str(value))
+    raise ValueError

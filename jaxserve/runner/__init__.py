@@ -1,0 +1,4 @@
+"""Runs the engine's plans on a device.
+
+Shapes: T tokens and S rows in a step, R request slots, D model width, V vocabulary.
+"""

@@ -1,0 +1,157 @@
+"""Starts JAX on the right device, or says why it cannot."""
+
+import dataclasses
+import importlib.metadata
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+
+import jax
+import psutil
+from jax._src import xla_bridge
+
+from jaxserve.errors import StartupError
+from pallas_kernels.backend import Backend
+
+logger = logging.getLogger(__name__)
+
+_DEVICE_FILES = Path("/dev")
+_DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
+_CGROUP = Path("/sys/fs/cgroup")
+_MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """What sizing and compiling need to know. It can describe a GPU that is not here."""
+
+    name: str
+    is_gpu: bool
+    memory: int  # bytes that weights, workspace and caches may take together
+    backend: Backend
+
+
+def open_device(kernels: str, memory_utilization: float) -> Device:
+    device = _start_jax(memory_utilization)
+    is_gpu = device.platform == "gpu"
+    memory = _gpu_memory(device, memory_utilization) if is_gpu else _host_memory()
+    _keep_compiled_programs()
+    return Device(device.device_kind, is_gpu, memory, _backend(kernels, device))
+
+
+def _start_jax(memory_utilization: float) -> jax.Device:
+    if not xla_bridge.backends_are_initialized():  # JAX takes its share of a GPU once, as it starts.
+        os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)
+        os.environ[_MEMORY_FRACTION] = str(memory_utilization)
+    expects_gpu = jax.config.jax_platforms != "cpu" and _has_nvidia_device()
+    jax_logger = logging.getLogger(xla_bridge.__name__)
+    complaints: list[str] = []
+
+    def hold_back(record: logging.LogRecord) -> bool:
+        """JAX logs a plugin's failure with a traceback. It belongs in the one message below."""
+        if record.levelno >= logging.WARNING:
+            complaints.append(str(record.exc_info[1]) if record.exc_info else record.getMessage())
+        return record.levelno < logging.WARNING
+
+    jax_logger.addFilter(hold_back)
+    try:
+        device = jax.devices()[0]
+    except (RuntimeError, AssertionError) as error:
+        complaints.append(str(error))
+        device = None
+    finally:
+        jax_logger.removeFilter(hold_back)
+    if device is not None and (device.platform == "gpu" or not expects_gpu):
+        return device
+    problem = "This machine has an NVIDIA GPU that JAX cannot use." if expects_gpu else "JAX cannot start."
+    said = " ".join(complaints[0].split())[:400] if complaints else ""
+    raise StartupError(
+        f"{problem} {_gpu_remedy()} To run on the CPU instead, set JAX_PLATFORMS=cpu."
+        + (f" (JAX said: {said})" if said else "")
+    )
+
+
+def _has_nvidia_device() -> bool:
+    return any(_DEVICE_FILES.glob("nvidia[0-9]*")) or (
+        (_DEVICE_FILES / "dxg").exists() and Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
+    )
+
+
+def _gpu_remedy() -> str:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every GPU: unset it."
+    found = _DRIVER_VERSION_FILE.exists() and re.search(r"\s(\d{3})\.\d+", _DRIVER_VERSION_FILE.read_text())
+    driver = int(found[1]) if found else None
+    if driver and driver < 525:
+        return f"Its driver, {driver}, is too old: install 525 or later."
+    extra = "cuda13" if driver and driver >= 580 else "cuda12"
+    install = f'in the jaxserve checkout, run `pip install ".[{extra}]"`.'
+    if sys.version_info < (3, 12):
+        return f"GPU support needs Python 3.12 or later. With that Python, {install}"
+    if not _installed("nvidia-cublas", "nvidia-cublas-cu12") or not _installed(
+        "jax-cuda12-plugin", "jax-cuda13-plugin"
+    ):
+        return f"The CUDA build of JAX is not installed: {install}"
+    if driver and driver < 580 and _installed("jax-cuda13-plugin"):
+        uninstall = "pip uninstall jax-cuda13-plugin jax-cuda13-pjrt"
+        return f"Driver {driver} is too old for CUDA 13, which needs 580. Run `{uninstall}`, then, {install}"
+    if os.environ.get("LD_LIBRARY_PATH"):
+        return "LD_LIBRARY_PATH may be hiding the CUDA libraries that came with JAX: run `unset LD_LIBRARY_PATH`."
+    return "Check that `nvidia-smi` works here."
+
+
+def _installed(*packages: str) -> bool:
+    return any(any(importlib.metadata.distributions(name=package)) for package in packages)
+
+
+def _gpu_memory(device: jax.Device, utilization: float) -> int:
+    stats = device.memory_stats() or {}
+    if "bytes_limit" not in stats:
+        raise StartupError("JAX does not report this GPU's memory. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
+    share = float(os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(_MEMORY_FRACTION, 0.75))
+    if utilization > share:
+        logger.warning("JAX has already started with %g of the GPU's memory, so %g cannot apply.", share, utilization)
+    limit = stats["bytes_limit"]
+    # Rounding keeps the pools' shapes, and so the cached programs, the same from one start to the next.
+    return min(int(limit * utilization / share), limit - stats["bytes_in_use"]) >> 26 << 26
+
+
+def _host_memory() -> int:
+    available = psutil.virtual_memory().available
+    try:
+        return min(available, int((_CGROUP / "memory.max").read_text()))
+    except (OSError, ValueError):  # There is no container, or it has no limit.
+        return available
+
+
+def _backend(kernels: str, device: jax.Device) -> Backend:
+    if device.platform == "gpu":
+        capability = int(device.compute_capability.replace(".", ""))
+        if kernels == "interpret":
+            raise StartupError("--kernels interpret runs on the CPU. Set JAX_PLATFORMS=cpu.")
+        if kernels != "xla" and capability < 80:
+            raise StartupError(
+                f"The Triton kernels need an A100 or later, not a {device.device_kind}. Use --kernels xla."
+            )
+        backend = Backend("xla" if kernels == "xla" else "triton", capability)
+    elif kernels == "triton":
+        raise StartupError("--kernels triton needs an NVIDIA GPU. --kernels interpret runs the same source on the CPU.")
+    else:
+        backend = Backend("interpret" if kernels == "interpret" else "xla")
+    try:
+        backend.prepare()
+    except ImportError as error:
+        raise StartupError(
+            f"The {backend.name} kernels need Triton and jax-triton, on Linux with Python 3.12 or later ({error}). "
+            'In the jaxserve checkout, run `pip install ".[interpret]"`, or use --kernels xla.'
+        ) from None
+    return backend
+
+
+def _keep_compiled_programs() -> None:
+    if not jax.config.jax_compilation_cache_dir:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxserve" / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # The small programs add up.

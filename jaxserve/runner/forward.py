@@ -1,0 +1,87 @@
+"""The forward pass: from a step's upload to each row's last hidden state."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve.engine.plan import ON_DEVICE, Capacity
+from jaxserve.layers.cache import Paging, StepContext
+from jaxserve.models.base import CausalLM
+from jaxserve.runner.shapes import row_capacity
+from jaxserve.runner.upload import Rows, UploadLayout
+from pallas_kernels.backend import Backend
+from pallas_kernels.paged_attention import RaggedBatch
+from pallas_kernels.pool import pool_dtype
+
+
+class CacheState(NamedTuple):
+    """Donated to every forward pass, and updated in place."""
+
+    pools: list[jax.Array]  # one for each layer
+    page_tables: list[jax.Array]  # one for each kind of layer, [R, pages per request]
+    lengths: jax.Array  # [R] tokens in the cache
+
+    @classmethod
+    def empty(cls, model: CausalLM, capacity: Capacity, backend: Backend) -> "CacheState":
+        dtype = pool_dtype(model.dtype, backend)
+        num_pages = {pool.window: pool.num_pages for pool in capacity.pools}
+        table = (capacity.max_num_seqs, -(-capacity.max_model_len // capacity.page_size))
+        return cls(
+            [jnp.zeros(cache.shape(num_pages[cache.window], capacity.page_size), dtype) for cache in model.caches],
+            [jnp.zeros(table, jnp.int32) for _ in capacity.pools],
+            jnp.zeros(capacity.max_num_seqs, jnp.int32),
+        )
+
+
+class Forwarded(NamedTuple):
+    """All but `hidden` are padded to the most rows, so that sampling's programs do not depend on T."""
+
+    hidden: jax.Array  # [T, D]
+    last_hidden: jax.Array  # [rows, D]
+    rows: Rows
+    positions: jax.Array  # [rows] of the token to be sampled
+
+
+def forward(
+    model: CausalLM,
+    state: CacheState,
+    last_tokens: jax.Array,
+    packed: jax.Array,
+    layout: UploadLayout,
+    capacity: Capacity,
+    backend: Backend,
+) -> tuple[CacheState, Forwarded]:
+    tokens, rows, new_pages = layout.unpack(packed)
+    slots, counts, nowhere = rows.column("slot"), rows.column("count"), capacity.max_num_seqs
+    starts = jnp.where(rows.column("start") == ON_DEVICE, state.lengths[slots], rows.column("start"))
+    lengths = starts + counts
+    query_starts = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts)])
+
+    index = jnp.arange(layout.tokens)
+    live = index < query_starts[-1]
+    row = jnp.where(live, jnp.sum(index[:, None] >= query_starts[1:], axis=1), 0)  # [T]
+    positions = jnp.where(live, starts[row] + index - query_starts[row], 0)
+    tokens = jnp.where(tokens == ON_DEVICE, last_tokens[slots[row]], tokens)
+
+    paging = []
+    pool_of, slot_of, entry_of, page_of = new_pages.T
+    for number, table in enumerate(state.page_tables):
+        table = table.at[jnp.where(pool_of == number, slot_of, nowhere), entry_of].set(page_of, mode="drop")
+        pages = table[slots[row], positions // capacity.page_size]
+        paging.append(Paging(table, jnp.where(live, pages * capacity.page_size + positions % capacity.page_size, -1)))
+
+    windows = tuple(pool.window for pool in capacity.pools)
+    step = StepContext(positions, RaggedBatch(query_starts, lengths, slots), tuple(paging), windows, backend)
+    hidden, pools = model(tokens, state.pools, step)
+
+    def padded(array: jax.Array) -> jax.Array:
+        spare = row_capacity(capacity.max_num_seqs) - layout.rows
+        return jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1))
+
+    all_lengths = state.lengths.at[jnp.where(counts > 0, slots, nowhere)].set(lengths, mode="drop")
+    last_hidden = hidden[jnp.maximum(query_starts[1:] - 1, 0)]
+    return (
+        CacheState(pools, [table for table, _ in paging], all_lengths),
+        Forwarded(hidden, padded(last_hidden), Rows(padded(rows.table)), padded(lengths)),
+    )

@@ -1,0 +1,128 @@
+"""Sampling, as stages over `[S, V]` float32 logits, in the order in which they apply.
+
+Each stage is a program of its own and leaves alone the rows that do not ask for it. So the host skips the stages
+that no row needs, without a branch on the device (which a GPU would stop for), and a row's result does not depend on
+its neighbours.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve.engine.plan import Fault
+from jaxserve.runner.upload import Rows
+
+_LARGEST_LOGIT = 1e30  # An extreme penalty must not overflow, even once divided by the lowest temperature.
+
+
+class SamplerState(NamedTuple):
+    last_tokens: jax.Array  # [R]
+    seen: jax.Array  # [R, V] twice a token's count in the output, plus one if it is in the prompt
+    bias: jax.Array  # [R, V] logit_bias, and -inf outside allowed_token_ids
+
+    @classmethod
+    def empty(cls, slots: int, vocab_size: int) -> "SamplerState":
+        table = (slots, vocab_size)
+        return cls(jnp.zeros(slots, jnp.int32), jnp.zeros(table, jnp.int32), jnp.zeros(table, jnp.float32))
+
+
+def install(state: SamplerState, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> SamplerState:
+    return state._replace(seen=state.seen.at[slot].set(seen), bias=state.bias.at[slot].set(bias))
+
+
+def adjust(logits: jax.Array, rows: Rows, state: SamplerState, banned: jax.Array) -> jax.Array:
+    """Biases, penalties and bans. `banned` is [S, V/8]: a bit for each token, lowest first."""
+    slots, adjusts = rows.column("slot"), _per_row(rows, "adjusts") != 0
+    seen, bias = jnp.where(adjusts, state.seen[slots], 0), jnp.where(adjusts, state.bias[slots], 0)
+    logits += bias
+    penalty = jnp.where(seen > 0, _per_row(rows, "repetition_penalty"), 1)
+    logits = jnp.clip(jnp.where(logits > 0, logits / penalty, logits * penalty), -_LARGEST_LOGIT, _LARGEST_LOGIT)
+    counts = seen >> 1
+    logits -= _per_row(rows, "frequency_penalty") * counts + _per_row(rows, "presence_penalty") * (counts > 0)
+    is_banned = jnp.unpackbits(banned, axis=1, count=logits.shape[1], bitorder="little") != 0
+    return jnp.where(is_banned | (bias == -jnp.inf), -jnp.inf, logits)
+
+
+def keep_top_k(logits: jax.Array, rows: Rows, bits_per_pass: int) -> jax.Array:
+    """Keeps the k highest, and ties with the k-th. Temperature and min_p keep the order, so they may follow."""
+    keys, k = _ordered(logits), _per_row(rows, "top_k")
+    threshold = _threshold(keys, jnp.ones_like(logits), k.astype(jnp.float32), bits_per_pass)
+    return jnp.where((k == 0) | (keys >= threshold), logits, -jnp.inf)
+
+
+def keep_top_p(logits: jax.Array, rows: Rows, bits_per_pass: int) -> jax.Array:
+    """Keeps the fewest tokens whose mass reaches p. Among equals, lower ids come first."""
+    keys, p, mass = _ordered(logits), _per_row(rows, "top_p"), jnp.exp(_tempered(logits, rows))
+    wanted = jnp.maximum(p * mass.sum(axis=1, keepdims=True), 0.5)  # The likeliest token has a mass of 1.
+    threshold = _threshold(keys, mass, wanted, bits_per_pass)
+    above, level = keys > threshold, keys == threshold
+    earlier = jnp.cumsum(level, axis=1, dtype=jnp.int32) - 1
+    before = jnp.where(above, mass, 0).sum(axis=1, keepdims=True) + earlier * mass
+    return jnp.where((p >= 1) | above | (level & ((earlier == 0) | (before < wanted))), logits, -jnp.inf)
+
+
+def add_noise(logits: jax.Array, rows: Rows, positions: jax.Array) -> jax.Array:
+    """After Gumbel noise the argmax is a sample. The noise depends on the seed and the position alone."""
+
+    def noise(seed: jax.Array, position: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
+
+    seeds = jnp.stack([rows.column("seed_high"), rows.column("seed_low")], axis=1)
+    noisy = _tempered(logits, rows) + jax.vmap(noise)(seeds, positions)
+    return jnp.where(_per_row(rows, "temperature") > 0, noisy, logits)
+
+
+def choose(
+    state: SamplerState, raw: jax.Array, logits: jax.Array, rows: Rows
+) -> tuple[SamplerState, jax.Array, jax.Array]:
+    """Takes the argmax and records it in the slot. Gives the tokens [S], and with the faults as one download [2, S]."""
+    tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
+    none_allowed = ~jnp.isfinite(jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0])
+    faults = jnp.where(none_allowed, Fault.NO_TOKEN_ALLOWED.value, Fault.NONE.value)
+    faults = jnp.where(jnp.isfinite(raw).all(axis=1), faults, Fault.NON_FINITE_LOGITS.value)
+    slots = jnp.where(rows.column("samples") != 0, rows.column("slot"), len(state.last_tokens))
+    state = state._replace(
+        last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"),
+        seen=state.seen.at[slots, tokens].add(2, mode="drop"),
+    )
+    return state, tokens, jnp.stack([tokens, faults])
+
+
+def score(raw: jax.Array, tokens: jax.Array, alternatives: int) -> tuple[jax.Array, ...]:
+    """The fields of `Scores` for `tokens` [S], under the model's own distribution."""
+    normaliser = jax.nn.logsumexp(raw, axis=1, keepdims=True)
+    chosen = jnp.take_along_axis(raw, tokens[:, None], axis=1)
+    top, top_ids = jax.lax.top_k(raw, alternatives)
+    return (chosen - normaliser)[:, 0], 1 + jnp.sum(raw > chosen, axis=1), top_ids, top - normaliser
+
+
+def _per_row(rows: Rows, name: str) -> jax.Array:
+    return rows.column(name)[:, None]
+
+
+def _tempered(logits: jax.Array, rows: Rows) -> jax.Array:
+    """Applies temperature and min_p. The likeliest token comes out at 0."""
+    temperature = _per_row(rows, "temperature")
+    scaled = (logits - logits.max(axis=1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)
+    return jnp.where(scaled >= jnp.minimum(jnp.log(_per_row(rows, "min_p")), 0), scaled, -jnp.inf)
+
+
+def _ordered(x: jax.Array) -> jax.Array:
+    """Maps float32 to uint32 so that order is kept."""
+    bits = jax.lax.bitcast_convert_type(jnp.where(x == 0, 0, x), jnp.uint32)  # -0 ties with 0
+    return jnp.where(x < 0, ~bits, bits | jnp.uint32(1 << 31))
+
+
+def _threshold(keys: jax.Array, mass: jax.Array, wanted: jax.Array, bits_per_pass: int) -> jax.Array:
+    """The largest t, [S, 1], for which the keys from t up hold `wanted` mass: a search over its bits, not a sort."""
+    digits = jnp.arange(1, 1 << bits_per_pass, dtype=jnp.uint32)
+
+    def refine(done: jax.Array, found: jax.Array) -> jax.Array:
+        shift = (32 - bits_per_pass * (done + 1)).astype(jnp.uint32)
+        candidates = found | (digits << shift)  # [S, digits]
+        held = jnp.where(keys[:, None, :] >= candidates[:, :, None], mass[:, None, :], 0).sum(axis=2)
+        return jnp.where(held >= wanted, candidates, found).max(axis=1, keepdims=True)
+
+    return jax.lax.fori_loop(0, 32 // bits_per_pass, refine, jnp.zeros((len(keys), 1), jnp.uint32))

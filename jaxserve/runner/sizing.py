@@ -1,0 +1,123 @@
+"""Divides a device's memory between weights, workspace and caches. Arithmetic only: nothing is allocated."""
+
+import bisect
+import dataclasses
+import math
+
+from jaxserve.config import EngineConfig
+from jaxserve.engine.pages import pages_at_peak
+from jaxserve.engine.plan import Capacity, PoolLayout
+from jaxserve.errors import StartupError
+from jaxserve.models.base import CausalLM
+from jaxserve.models.loading import weight_bytes
+from jaxserve.runner.device import Device
+from jaxserve.runner.shapes import row_capacity
+
+_CPU_CACHE_BYTES = 1 << 30  # The host has other uses for its memory.
+_GPU_HEADROOM_BYTES = 1 << 30  # for cuBLAS, autotuning, split attention and the allocator's fragments
+
+
+def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capacity:
+    """Raises, naming the flags to change, unless one request of the full length fits."""
+    automatic = config.max_model_len in ("auto", -1)
+    length = model.max_positions if automatic or config.max_model_len is None else int(config.max_model_len)
+    if length > model.max_positions:
+        raise StartupError(
+            f"--max-model-len {length} is more than the {model.max_positions} positions that this model was made for."
+        )
+    page_size = config.block_size
+    if page_size < 16 or page_size & (page_size - 1):
+        raise StartupError(f"--block-size must be a power of two from 16, not {page_size}.")
+    seqs = config.max_num_seqs or (256 if device.is_gpu else 32)
+    tokens = min(config.max_num_batched_tokens or (8192 if device.is_gpu else 512), seqs * length)
+    limits = Capacity(length, min(seqs, tokens), tokens, page_size, pools=())
+
+    weights, workspace = weight_bytes(model), workspace_bytes(model, limits, device)
+    room = device.memory - weights - workspace
+    remedy = "raise --gpu-memory-utilization" if device.is_gpu else "free some memory"
+    if room <= 0:
+        raise StartupError(
+            f"The model does not fit in memory: its {model.dtype} weights take {_gib(weights)} and its workspace "
+            f"{_gib(workspace)}, but {device.name} has {_gib(device.memory)} to give. Use a smaller model or --dtype, "
+            f"lower --max-num-seqs or --max-num-batched-tokens, or {remedy}."
+        )
+
+    sizer = _PoolSizer(model, limits)
+    if config.num_gpu_blocks_override:
+        longest, remedy = config.num_gpu_blocks_override * page_size, "raise --num-gpu-blocks-override"
+    elif config.kv_cache_memory_bytes:
+        longest, remedy = sizer.longest_request(config.kv_cache_memory_bytes), "raise --kv-cache-memory-bytes"
+    else:
+        longest = sizer.longest_request(room)
+    if longest < length:
+        if not automatic or longest < 2:
+            shorter = f"Set --max-model-len to {longest} or less (or to auto), or " if longest > 1 else "To start, "
+            raise StartupError(
+                f"The KV cache cannot hold a request of {length} tokens: it has room for {longest}. {shorter}{remedy}."
+            )
+        sizer = _PoolSizer(model, dataclasses.replace(limits, max_model_len=longest))
+
+    if config.num_gpu_blocks_override:
+        pools = sizer.pools(config.num_gpu_blocks_override)
+    else:
+        default = room if device.is_gpu else 0 if device.backend.name == "interpret" else min(room, _CPU_CACHE_BYTES)
+        pools = sizer.largest_pools(config.kv_cache_memory_bytes or default)
+    if sizer.bytes(pools) > room:
+        raise StartupError(
+            f"A KV cache of {_gib(sizer.bytes(pools))} does not fit in the {_gib(room)} of memory that the model "
+            "leaves. Lower --kv-cache-memory-bytes or --num-gpu-blocks-override."
+        )
+    return dataclasses.replace(sizer.limits, pools=pools)
+
+
+def workspace_bytes(model: CausalLM, limits: Capacity, device: Device) -> int:
+    """Everything but weights and pools, at the largest step, counting each value as four bytes."""
+    activations = limits.max_num_batched_tokens * (model.activation_width + 6 * model.hidden_size)
+    logits = 6 * row_capacity(limits.max_num_seqs) * model.vocab_size  # the sampling stages' inputs and outputs
+    tables = limits.max_num_seqs * (2 * model.vocab_size + 2 * limits.max_model_len // limits.page_size)
+    return 4 * (activations + logits + tables) + (_GPU_HEADROOM_BYTES if device.is_gpu else 0)
+
+
+def cache_windows(model: CausalLM) -> tuple[int | None, ...]:
+    """The model's kinds of cache, in the order of their pools: full attention first."""
+    return tuple(sorted({cache.window for cache in model.caches}, key=lambda window: window or 0))
+
+
+class _PoolSizer:
+    def __init__(self, model: CausalLM, limits: Capacity) -> None:
+        self.limits = limits
+        self._page_bytes = dict.fromkeys(cache_windows(model), 0)
+        for cache in model.caches:
+            self._page_bytes[cache.window] += math.prod(cache.shape(1, limits.page_size)) * model.dtype.itemsize
+
+    def bytes(self, pools: tuple[PoolLayout, ...]) -> int:
+        return sum(pool.num_pages * self._page_bytes[pool.window] for pool in pools)
+
+    def pools(self, pages: int) -> tuple[PoolLayout, ...]:
+        """`pages` of each kind, but enough for one full request and no more than all slots could fill."""
+        peaks = {window: self._peak(self.limits.max_model_len, window) for window in self._page_bytes}
+        return tuple(
+            PoolLayout(min(max(pages, peak), self._most(window, peak)), window) for window, peak in peaks.items()
+        )
+
+    def largest_pools(self, budget: int) -> tuple[PoolLayout, ...]:
+        candidates = range(self.limits.max_num_seqs * self._peak(self.limits.max_model_len, None) + 1)
+        return self.pools(bisect.bisect_right(candidates, budget, key=lambda pages: self.bytes(self.pools(pages))) - 1)
+
+    def longest_request(self, budget: int) -> int:
+        def needed(length: int) -> int:
+            return sum(self._peak(length, window) * size for window, size in self._page_bytes.items())
+
+        return bisect.bisect_right(range(self.limits.max_model_len + 1), budget, key=needed) - 1
+
+    def _peak(self, length: int, window: int | None) -> int:
+        return pages_at_peak(length, window, self.limits.max_num_batched_tokens, self.limits.page_size)
+
+    def _most(self, window: int | None, peak: int) -> int:
+        """Every request at its longest. Only one at a time can be in the middle of a whole step's chunk."""
+        decoding = pages_at_peak(self.limits.max_model_len, window, 1, self.limits.page_size)
+        return peak + (self.limits.max_num_seqs - 1) * decoding
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB"

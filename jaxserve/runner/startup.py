@@ -1,0 +1,55 @@
+"""From a configuration to a running engine. Whatever can be refused is refused before weights are fetched."""
+
+import logging
+import time
+
+import jax
+
+from jaxserve.checkpoints.hub import Checkpoint
+from jaxserve.checkpoints.tensors import TensorFiles
+from jaxserve.config import EngineConfig
+from jaxserve.engine.engine import Engine
+from jaxserve.errors import StartupError
+from jaxserve.models import build_model
+from jaxserve.models.loading import load_weights, randomise_weights
+from jaxserve.runner.device import open_device
+from jaxserve.runner.programs import Programs
+from jaxserve.runner.runner import DeviceRunner
+from jaxserve.runner.sizing import plan_capacity
+
+logger = logging.getLogger(__name__)
+
+
+def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool) -> Engine:
+    """Without `warm_up`, each shape is compiled when a step first needs it."""
+    started = time.monotonic()
+    model = build_model(checkpoint.model_config(config.hf_overrides), config.dtype)
+    device = open_device(config.kernels, config.gpu_memory_utilization)
+    capacity = plan_capacity(config, model, device)
+    logger.info("device=%s dtype=%s attention=%s kv_write=%s", device.name, model.dtype, *[device.backend.name] * 2)
+    logger.info(
+        "The KV cache holds %d tokens. max_model_len=%d max_num_seqs=%d max_num_batched_tokens=%d",
+        capacity.pools[0].num_pages * capacity.page_size,
+        capacity.max_model_len,
+        capacity.max_num_seqs,
+        capacity.max_num_batched_tokens,
+    )
+    try:
+        if config.load_format == "dummy":
+            logger.warning("--load-format dummy: the weights are random, and replies mean nothing.")
+            randomise_weights(model)
+        else:
+            load_weights(model, TensorFiles(checkpoint), config.ignore_weights)
+        programs = Programs(model, capacity, device, config.max_logprobs)
+        if warm_up:
+            programs.compile_all()  # Before the pools exist, while XLA's autotuner has memory to work in.
+        runner = DeviceRunner(model, capacity, device.backend, programs)
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise StartupError(
+            f"{device.name} ran out of memory while starting. Another program may hold some of it. "
+            "Stop that program, or lower --gpu-memory-utilization or --max-model-len."
+        ) from None
+    logger.info("The engine started in %.1f s.", time.monotonic() - started)
+    return Engine(runner, capacity, model.vocab_size, config.seed)

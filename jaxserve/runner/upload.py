@@ -1,0 +1,93 @@
+"""A step's one upload: a flat int32 array, packed on the host and unpacked inside the program."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.engine.plan import Capacity, Plan
+from jaxserve.engine.request import Sampling
+
+# One row's sampling settings. Every field is four bytes, so that a record is a row of int32.
+SETTINGS = np.dtype(
+    [
+        ("temperature", np.float32),
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("repetition_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("seed_high", np.uint32),
+        ("seed_low", np.uint32),
+        ("adjusts", np.int32),  # whether the slot's token counts and biases are this request's
+        ("scores", np.int32),  # whether it wants logprobs
+    ]
+)
+_PLAN_COLUMNS = ("slot", "start", "count", "samples")
+ROW_WIDTH = len(_PLAN_COLUMNS) + SETTINGS.itemsize // 4
+
+
+def settings_record(sampling: Sampling, seed: int) -> tuple[float, ...]:
+    penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+    adjusts = penalties != (1, 0, 0) or bool(sampling.logit_bias) or sampling.allowed_token_ids is not None
+    truncation = (sampling.top_k, sampling.top_p, sampling.min_p) if sampling.temperature else (0, 1, 0)
+    return (
+        sampling.temperature,
+        *truncation,
+        *penalties,
+        *divmod(seed, 1 << 32),
+        adjusts,
+        sampling.logprobs is not None,
+    )
+
+
+class Rows(NamedTuple):
+    """A step's rows on the device. Padding rows are all zeros: no tokens, and nothing to sample."""
+
+    table: jax.Array  # [S, ROW_WIDTH] int32
+
+    def column(self, name: str) -> jax.Array:
+        if name in _PLAN_COLUMNS:
+            return self.table[:, _PLAN_COLUMNS.index(name)]
+        index = len(_PLAN_COLUMNS) + (SETTINGS.names or ()).index(name)
+        return jax.lax.bitcast_convert_type(self.table[:, index], SETTINGS[name])
+
+
+@dataclasses.dataclass(frozen=True)
+class UploadLayout:
+    tokens: int
+    rows: int
+    new_pages: int
+
+    @classmethod
+    def of(cls, tokens: int, capacity: Capacity) -> "UploadLayout":
+        rows = min(tokens, capacity.max_num_seqs)
+        return cls(tokens, rows, len(capacity.pools) * (tokens // capacity.page_size + rows))
+
+    @property
+    def size(self) -> int:
+        return self.tokens + self.rows * ROW_WIDTH + self.new_pages * 4
+
+    def pack(self, plan: Plan, settings: np.ndarray) -> np.ndarray:
+        """`settings` has a SETTINGS record for each of the plan's rows."""
+        packed = np.zeros(self.size, np.int32)
+        tokens, rows, new_pages = np.split(packed, self._boundaries)
+        tokens[: len(plan.tokens)] = plan.tokens
+        live = rows.reshape(-1, ROW_WIDTH)[: len(plan.slots)]
+        live.T[: len(_PLAN_COLUMNS)] = plan.slots, plan.starts, plan.counts, plan.samples
+        live[:, len(_PLAN_COLUMNS) :] = settings.view(np.int32).reshape(len(settings), -1)
+        new_pages[: plan.new_pages.size] = plan.new_pages.reshape(-1)
+        new_pages[plan.new_pages.size :] = -1  # of no pool
+        return packed
+
+    def unpack(self, packed: jax.Array) -> tuple[jax.Array, Rows, jax.Array]:
+        """Gives the tokens [T], the rows, and the new pages [N, 4]."""
+        tokens, rows, new_pages = jnp.split(packed, self._boundaries)
+        return tokens, Rows(rows.reshape(-1, ROW_WIDTH)), new_pages.reshape(-1, 4)
+
+    @property
+    def _boundaries(self) -> tuple[int, int]:
+        return self.tokens, self.tokens + self.rows * ROW_WIDTH

@@ -1,0 +1,66 @@
+"""Responses whose work stops when the client goes away, whether they stream or not."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+import msgspec
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from jaxserve.errors import JaxserveError
+from jaxserve.server.errors import error_body
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+
+class WholeResponse(Response):
+    def __init__(self, make_body: Callable[[], Awaitable[Json]]) -> None:
+        self._make_body = make_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if body := await _while_connected(self._make_body(), receive):
+            await Response(msgspec.json.encode(body), media_type="application/json")(scope, receive, send)
+
+
+class EventStream(Response):
+    def __init__(self, chunks: AsyncGenerator[Json, None]) -> None:
+        self._chunks = chunks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._chunks):
+            response = StreamingResponse(
+                self._events(), media_type="text/event-stream", headers={"cache-control": "no-cache"}
+            )
+            await _while_connected(response.stream_response(send), receive)
+
+    async def _events(self) -> AsyncGenerator[bytes, None]:
+        try:
+            async for chunk in self._chunks:
+                yield b"data: %b\n\n" % msgspec.json.encode(chunk)
+        except Exception as error:  # The status line has gone, so the error becomes the last event.
+            if not isinstance(error, JaxserveError):
+                logger.exception("A stream failed.")
+            yield b"data: %b\n\n" % msgspec.json.encode(error_body(error))
+        yield b"data: [DONE]\n\n"
+
+
+async def _while_connected(work: Awaitable[Any], receive: Receive) -> Any:
+    """The result of `work`, or None if the client left first. The request's body has been read already."""
+
+    async def disconnection() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, listening = asyncio.ensure_future(work), asyncio.ensure_future(disconnection())
+    try:
+        await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        listening.cancel()
+        await asyncio.wait([working, listening])
+    return None if working.cancelled() else working.result()

@@ -1,0 +1,134 @@
+"""From a prompt and `SamplingParams` to the engine's requests. Everything that can be refused is refused here."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+
+from jaxserve.checkpoints.hub import Checkpoint, find_checkpoint
+from jaxserve.config import EngineConfig
+from jaxserve.engine.request import Limits, Request, Sampling
+from jaxserve.errors import RequestError
+from jaxserve.text.defaults import Defaults
+from jaxserve.text.params import GREEDY_BELOW, SamplingParams, Unset, is_integer
+from jaxserve.text.prompts import Prompt, PromptBuilder
+from jaxserve.text.reply import Reply
+from jaxserve.text.tokenizer import Tokenizer
+
+_RAW_MAX_TOKENS = 16
+
+
+class Frontend:
+    limits: Limits  # Set once the engine has started; the tokenizer loads meanwhile.
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        source = find_checkpoint(config.tokenizer, None, config.download_dir) if config.tokenizer else checkpoint
+        self.tokenizer = Tokenizer(source)
+        self.defaults = Defaults.load(config, checkpoint, self.tokenizer.eos_id)
+        self.prompts = PromptBuilder(config, self.tokenizer, self.defaults.end_ids)
+        self._max_logprobs = config.max_logprobs
+        self._ids = itertools.count()
+
+    def start_replies(self, prompt: Prompt, params: SamplingParams, *, score_only: bool = False) -> list[Reply]:
+        """One reply for each of the `n` samples. With `score_only` they generate nothing."""
+        params = self.defaults.fill(params)
+        token_ids = self._fit_prompt(prompt, params, needs_room=not score_only)
+        max_tokens = 0 if score_only else self._max_tokens(params, len(token_ids), prompt.is_chat)
+        sampling = self._sampling(params, max_tokens)
+        replies = []
+        for sample in range(params.n):
+            seed = None if params.seed is None or params.seed == -1 else (int(params.seed) + sample) % 2**64
+            request = Request(next(self._ids), token_ids, dataclasses.replace(sampling, seed=seed))
+            replies.append(Reply(request, params, self.tokenizer))
+        return replies
+
+    def check_ids(self, token_ids: Iterable[int], param: str) -> list[int]:
+        checked = []
+        for token in token_ids:
+            if not is_integer(token) or not 0 <= token < self.limits.vocab_size:
+                vocabulary = f"the vocabulary (0 to {self.limits.vocab_size - 1})"
+                raise RequestError(f"{param} holds the token id {token!r}, which is outside {vocabulary}.", param)
+            checked.append(int(token))
+        return checked
+
+    def check_logprobs(self, count: int | None, param: str) -> int | None:
+        if count is not None and not 0 <= count <= self._max_logprobs:
+            raise RequestError(f"{param} must be from 0 to {self._max_logprobs} (--max-logprobs), not {count}.", param)
+        return None if count is None else int(count)
+
+    def _fit_prompt(self, prompt: Prompt, params: SamplingParams, needs_room: bool) -> list[int]:
+        param, limit = "messages" if prompt.is_chat else "prompt", self.limits.max_model_len
+        longest, keep = limit - needs_room, params.truncate_prompt_tokens
+
+        def too_long(count: str) -> RequestError:
+            return RequestError(
+                f"This model's maximum context length is {limit} tokens, reply included. However, your request has "
+                f"{count} input tokens. Shorten the {param}.",
+                param,
+            )
+
+        if keep is None and isinstance(prompt.content, str) and len(prompt.content) > longest:
+            fewest = -(-len(prompt.content) // self.tokenizer.longest_token)
+            if fewest > longest:
+                raise too_long(f"at least {fewest}")
+        token_ids = self.prompts.token_ids(prompt)
+        if keep is not None:
+            if keep > limit:
+                message = f"truncate_prompt_tokens ({keep}) exceeds the maximum context length of {limit} tokens."
+                raise RequestError(message, "truncate_prompt_tokens")
+            keep = longest if keep == -1 else keep
+            token_ids = token_ids[:keep] if params.truncation_side == "right" else token_ids[-keep:]
+        if not token_ids:
+            raise RequestError(f"The {param} is empty: there must be at least one token to continue.", param)
+        if len(token_ids) > longest:
+            raise too_long(str(len(token_ids)))
+        return self.check_ids(token_ids, param)
+
+    def _max_tokens(self, params: SamplingParams, prompt_length: int, is_chat: bool) -> int:
+        limit, asked = self.limits.max_model_len, params.max_tokens
+        if asked is Unset.UNSET and not is_chat:
+            asked = self.defaults.values.get("max_tokens", _RAW_MAX_TOKENS)
+        elif asked is Unset.UNSET or asked is None:
+            asked = self.defaults.values.get("max_tokens", limit)
+        elif asked > limit:
+            message = f"max_tokens ({asked}) exceeds this model's maximum context length of {limit} tokens."
+            raise RequestError(message, "max_tokens")
+        allowed = int(min(asked, limit - prompt_length, self.defaults.max_tokens_ceiling or limit))
+        if params.min_tokens > allowed:
+            message = f"min_tokens ({params.min_tokens}) exceeds the {allowed} tokens that this reply may have."
+            raise RequestError(message, "min_tokens")
+        return allowed
+
+    def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
+        vocab_size = self.limits.vocab_size
+        end_ids = frozenset(self.check_ids(params.stop_token_ids or (), "stop_token_ids"))
+        if not params.ignore_eos:
+            end_ids |= {token for token in self.defaults.end_ids if 0 <= token < vocab_size}
+        bias = params.logit_bias or {}
+        biases = (min(max(float(value), -100), 100) for value in bias.values())
+        allowed = tuple(self.check_ids(params.allowed_token_ids or (), "allowed_token_ids"))
+        phrases = {
+            tuple(self.check_ids(self.tokenizer.encode(space + word.lstrip()), "bad_words"))
+            for word in params.bad_words or ()
+            for space in ("", " ")
+        } - {()}
+        banned_first = {phrase[0] for phrase in phrases if len(phrase) == 1} | (end_ids if params.min_tokens else set())
+        if allowed and banned_first.issuperset(allowed):
+            raise RequestError("bad_words or min_tokens rule out all of allowed_token_ids.", "allowed_token_ids")
+        temperature, top_k = float(params.temperature or 0), int(params.top_k or 0)
+        return Sampling(
+            max_tokens=max_tokens,
+            temperature=0.0 if temperature < GREEDY_BELOW else max(temperature, 0.01),
+            top_k=top_k if 0 < top_k < vocab_size else 0,
+            top_p=float(params.top_p or 1),
+            min_p=float(params.min_p or 0),
+            repetition_penalty=min(max(float(params.repetition_penalty or 1), 1e-30), 1e30),  # float32 must hold it
+            frequency_penalty=float(params.frequency_penalty or 0),
+            presence_penalty=float(params.presence_penalty or 0),
+            end_ids=end_ids,
+            min_tokens=int(params.min_tokens),
+            logit_bias=dict(zip(self.check_ids(bias, "logit_bias"), map(float, biases), strict=True)),
+            allowed_token_ids=allowed or None,
+            banned_phrases=tuple(phrases),
+            logprobs=self.check_logprobs(params.logprobs, "logprobs"),
+            prompt_logprobs=self.check_logprobs(params.prompt_logprobs, "prompt_logprobs"),
+        )

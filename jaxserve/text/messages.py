@@ -1,0 +1,125 @@
+"""Checks a conversation in OpenAI's form and puts it in the form that chat templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxserve.errors import RequestError, did_you_mean
+
+Message = dict[str, Any]
+
+_KEYS_BY_ROLE = {
+    "system": (),
+    "developer": (),
+    "user": (),
+    "assistant": ("tool_calls", "reasoning", "reasoning_content", "refusal", "annotations"),
+    "tool": ("tool_call_id",),
+}
+
+
+def prepare_messages(messages: Any, *, keep_parts: bool, keep_developer: bool) -> list[Message]:
+    """The two flags say what the template understands: content as a list of parts, and the `developer` role."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list of at least one message.", "messages")
+    return [_message(message, f"messages[{at}]", keep_parts, keep_developer) for at, message in enumerate(messages)]
+
+
+def check_tools(tools: Any) -> None:
+    if not isinstance(tools, list | tuple):
+        raise RequestError("tools must be a list.", "tools")
+    for at, tool in enumerate(tools):
+        where = f"tools[{at}]"
+        function = _function_of(
+            _object(tool, where, ("type", "function")), where, ("description", "parameters", "strict")
+        )
+        if not isinstance(function.get("parameters", {}), Mapping):
+            raise _invalid(f"{where}.function.parameters", "must be a JSON schema object")
+        if function.get("strict"):
+            raise _invalid(f"{where}.function.strict", "is not supported in this version of jaxserve")
+
+
+def merge_system_messages(messages: list[Message]) -> list[Message]:
+    """One leading system message that holds them all, in order."""
+    texts = [text_of(message["content"]) for message in messages if message["role"] == "system"]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *(m for m in messages if m["role"] != "system")]
+
+
+def text_of(content: str | Sequence[Mapping[str, str]] | None) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content or ())
+
+
+def _message(given: Any, where: str, keep_parts: bool, keep_developer: bool) -> Message:
+    role = _object(given, where).get("role")
+    if not isinstance(role, str) or role not in _KEYS_BY_ROLE:
+        raise _invalid(f"{where}.role", f"must be one of {', '.join(_KEYS_BY_ROLE)}, not {role!r}")
+    given = _object(given, where, ("role", "content", "name", *_KEYS_BY_ROLE[role]))
+    content = given.get("content", "")
+    if isinstance(content, list | tuple):
+        content = [_part(part, f"{where}.content[{at}]") for at, part in enumerate(content)]
+    elif not isinstance(content, str):
+        raise _invalid(f"{where}.content", "must be a string, a list of parts or null")
+    message: Message = {
+        "role": "system" if role == "developer" and not keep_developer else role,
+        "content": content if keep_parts else text_of(content),
+    }
+    message |= {key: _string(given, key, where) for key in ("name", "tool_call_id") if key in given}
+    for key in ("reasoning_content", "reasoning"):
+        if key in given:
+            message["reasoning"] = message["reasoning_content"] = _string(given, key, where)
+    calls = given.get("tool_calls", [])
+    if not isinstance(calls, list | tuple):
+        raise _invalid(f"{where}.tool_calls", "must be a list")
+    if calls:
+        message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)]
+    return message
+
+
+def _part(given: Any, where: str) -> dict[str, str]:
+    if isinstance(given, str):
+        return {"type": "text", "text": given}
+    if (kind := _object(given, where).get("type")) != "text":
+        raise _invalid(f"{where}.type", f"is {kind!r}, and this version of jaxserve supports only text parts")
+    return {"type": "text", "text": _string(_object(given, where, ("type", "text", "cache_control")), "text", where)}
+
+
+def _tool_call(given: Any, where: str) -> dict[str, Any]:
+    call = _object(given, where, ("id", "type", "function", "index"))
+    function = _function_of(call, where, ("arguments",))
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = None  # A call that was cut short must not end the whole conversation.
+    identity = {"id": _string(call, "id", where)} if "id" in call else {}
+    arguments = arguments if isinstance(arguments, Mapping) else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _function_of(holder: dict[str, Any], where: str, keys: tuple[str, ...]) -> dict[str, Any]:
+    if holder.get("type", "function") != "function":
+        raise _invalid(f"{where}.type", "must be function")
+    function = _object(holder.get("function"), f"{where}.function", ("name", *keys))
+    _string(function, "name", f"{where}.function")
+    return function
+
+
+def _object(given: Any, where: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
+    """The mapping without its nulls. With `keys`, any other key is refused."""
+    if not isinstance(given, Mapping):
+        raise _invalid(where, "must be an object")
+    present = {key: value for key, value in given.items() if value is not None}
+    for key in present:
+        if keys is not None and key not in keys:
+            raise RequestError(f"{where}.{key} is not supported.{did_you_mean(str(key), keys)}", f"{where}.{key}")
+    return present
+
+
+def _string(holder: dict[str, Any], key: str, where: str) -> str:
+    if not isinstance(holder.get(key), str):
+        raise _invalid(f"{where}.{key}", "must be a string")
+    return holder[key]
+
+
+def _invalid(param: str, problem: str) -> RequestError:
+    return RequestError(f"{param} {problem}.", param)

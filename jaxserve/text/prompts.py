@@ -1,0 +1,76 @@
+"""Builds prompts: the one path from text or a conversation to token ids."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+from jaxserve.config import EngineConfig
+from jaxserve.errors import RequestError, StartupError
+from jaxserve.text.template import Chat, ChatTemplate
+from jaxserve.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    """Text is tokenised late, so that one that cannot possibly fit is refused without the work."""
+
+    content: str | list[int]
+    add_special_tokens: bool = True
+    is_chat: bool = False
+
+
+class PromptBuilder:
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._end_ids = end_ids
+        self._variables = config.default_chat_template_kwargs
+        sources = _read_template(config.chat_template) if config.chat_template else tokenizer.hf.chat_template
+        if not isinstance(sources, dict):
+            sources = {"default": sources} if sources else {}
+        try:
+            self._templates = {name: ChatTemplate(tokenizer, text, self._variables) for name, text in sources.items()}
+        except RequestError as error:
+            raise StartupError(f"--default-chat-template-kwargs is invalid: {error}") from None
+        self._template = self._templates.get("default")
+
+    def chat(self, chat: Chat, *, add_special_tokens: bool = False) -> Prompt:
+        template = self._templates.get("tool_use", self._template) if chat.tools else self._template
+        if chat.chat_template:
+            template = ChatTemplate(self._tokenizer, chat.chat_template, self._variables)
+        if template is None:
+            message = "This model has no chat template. Give it one with --chat-template, or send a plain prompt."
+            raise RequestError(message, "messages")
+        return Prompt(template.render(chat), add_special_tokens, is_chat=True)
+
+    @functools.cached_property
+    def is_chat_tuned(self) -> bool:
+        """A base model may ship a template too, but it has not learnt to stop at the end of a turn."""
+        return self._template is not None and self._template.ends_turns_with(self._end_ids)
+
+    def is_templated(self, text: str) -> bool:
+        return self._template is not None and self._template.has_marker(text)
+
+    def token_ids(self, prompt: Prompt) -> list[int]:
+        if not isinstance(prompt.content, str):
+            return prompt.content
+        ids = self._tokenizer.encode(prompt.content, add_special_tokens=prompt.add_special_tokens)
+        if not prompt.add_special_tokens or self._bos is None:
+            return ids
+        start = next((at for at, token in enumerate(ids) if token != self._bos), len(ids))
+        return [self._bos, *ids[start:]]
+
+    @functools.cached_property
+    def _bos(self) -> int | None:
+        """The BOS, if the model needs one. Many name one that they never use; some leave it to the template."""
+        bos = self._tokenizer.bos_id
+        tokenizer_adds = self._tokenizer.encode("a", add_special_tokens=True)[:1] == [bos]
+        return bos if tokenizer_adds or (self._template is not None and self._template.writes_bos) else None
+
+
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--chat-template is neither a template nor a file that can be read: {error}") from None

@@ -1,0 +1,87 @@
+"""A checkpoint's tokenizer, with the rule for BOS and the exact bytes of each token."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jaxserve.checkpoints.hub import Checkpoint
+from jaxserve.errors import RequestError, StartupError
+
+# Byte-level BPE writes the printable bytes as themselves, and the others as the code points from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.hf = _load(checkpoint)
+        self._backend = self.hf.backend_tokenizer
+        self._backend.no_truncation()  # Either setting, left in a tokenizer.json, would change prompts in silence.
+        self._backend.no_padding()
+        self.added = {token_id: token.content for token_id, token in self._backend.get_added_tokens_decoder().items()}
+        self.special_ids = frozenset(
+            token_id for token_id, token in self._backend.get_added_tokens_decoder().items() if token.special
+        )
+        self.bos_id: int | None = self.hf.bos_token_id
+        self.eos_id: int | None = self.hf.eos_token_id
+        self._is_byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        try:
+            # Unlike `encode`, this releases the GIL.
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        except TypeError:
+            raise RequestError("The text is not valid Unicode: it holds an unpaired surrogate.") from None
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._backend.decode(list(token_ids), skip_special_tokens=False)
+
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary spells it. A model may have more ids than its tokenizer: those are empty."""
+        return self._backend.id_to_token(token_id) or ""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """No token covers more characters than this."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        piece = self.piece(token_id)
+        if token_id in self.added:
+            return piece.encode()
+        if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(fallback[1])
+        anchor = self.encode("a")  # SentencePiece drops the space that starts a text.
+        return self.decode([*anchor, token_id]).removeprefix(self.decode(anchor)).encode()
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    if not any((checkpoint.folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise StartupError(f"{checkpoint.name} has no tokenizer.json. Name another source with --tokenizer.")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would report that torch is missing.
+    from transformers import AutoTokenizer  # Slow to import.
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        cause = " ".join(str(error).split())
+        raise StartupError(f"Cannot load the tokenizer of {checkpoint.name}: {cause}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise StartupError(f"The tokenizer of {checkpoint.name} has no tokenizer.json form, which jaxserve needs.")
+    return tokenizer

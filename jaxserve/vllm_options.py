@@ -1,0 +1,65 @@
+"""vLLM's options that jaxserve knows by name but does not act on."""
+
+from typing import Any, Literal
+
+from jaxserve.config import JsonObject
+
+# Accepted with one log line, since they cannot change an answer. name: (type, why)
+WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
+    "trust_remote_code": (bool, "a checkpoint's code is never run"),
+    "enable_chunked_prefill": (bool, "prefill is always chunked"),
+    "async_scheduling": (bool, "steps always overlap"),
+    "enable_prompt_tokens_details": (bool, "usage always has the details"),
+    "max_cudagraph_capture_size": (int, "XLA decides what a CUDA graph holds"),
+    "disable_custom_all_reduce": (bool, "XLA does the collectives"),
+    "swap_space": (float, "a preempted request is recomputed, not swapped"),
+    "disable_fastapi_docs": (bool, "no API pages are served"),
+    "language_model_only": (bool, "only text is served"),
+    "mm_encoder_tp_mode": (Literal["weights", "data"], "only text is served"),
+    "mm_processor_cache_type": (Literal["lru", "shm"], "it serves vLLM's process layout"),
+    "disable_log_stats": (bool, "statistics are in /metrics, not in the log"),
+    "disable_log_requests": (bool, "prompts are never logged"),
+    "enable_log_requests": (bool, "prompts are never logged"),
+    "enable_log_outputs": (bool, "replies are never logged"),
+    "max_log_len": (int, "prompts are never logged"),
+    "use_tqdm_on_load": (bool, "loading always shows its progress"),
+}
+
+# Refused, unless the value asks for what jaxserve does anyway. name: (type, *such values)
+NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tensor_parallel_size": (int, 1),
+    "pipeline_parallel_size": (int, 1),
+    "data_parallel_size": (int, 1),
+    "enable_expert_parallel": (bool, False),
+    "nnodes": (int, 1),
+    "node_rank": (int, 0),
+    "master_addr": (str,),
+    "master_port": (int,),
+    "enable_prefix_caching": (bool, False),
+    "speculative_config": (JsonObject,),
+    "quantization": (str,),
+    "kv_cache_dtype": (str, "auto"),
+    "cpu_offload_gb": (float, 0),
+    "tokenizer_mode": (str, "auto", "hf"),
+    "logprobs_mode": (str, "raw_logprobs"),
+    "reasoning_parser": (str, "none"),
+    "tool_call_parser": (str, "none"),
+    "enable_auto_tool_choice": (bool, False),
+    "structured_outputs_config": (JsonObject,),
+    "limit_mm_per_prompt": (JsonObject,),
+    "allowed_local_media_path": (str,),
+    "allowed_media_domains": (list[str],),
+    "scheduling_policy": (str, "fcfs"),
+    "max_num_queued_reqs": (int,),
+    "max_num_queued_tokens": (int,),
+    "shutdown_timeout": (float, 0),
+    "root_path": (str,),
+    "allowed_origins": (str,),
+    "ssl_keyfile": (str,),
+    "ssl_certfile": (str,),
+    "ssl_ca_certs": (str,),
+    "ssl_cert_reqs": (int, 0),
+    "enable_lora": (bool, False),
+    "kv_transfer_config": (JsonObject,),
+    "compilation_config": (JsonObject,),
+}

@@ -25,8 +25,11 @@ def compiled_call(
     # Triton labels PTX for the ptxas in its own wheel, but JAX assembles it with another. PTX 8.7 is accepted from
     # CUDA 12.8 on, so one value serves the cuda12 and cuda13 builds.
     ptx_version = 88 if capability in (103, 121) else 87
+    # XLA would fold a contiguous slice, such as one token's values, into the call, and a call so fused is left out of
+    # the command buffer.
+    operands = [buffer if isinstance(buffer, jax.Ref) else jax.lax.optimization_barrier(buffer) for buffer in buffers]
     return jax_triton.triton_call(
-        *buffers,
+        *operands,
         kernel=kernel,
         name=kernel.__name__,
         out_type=out_types,

@@ -84,4 +84,4 @@ def test_layers_share_one_plan_and_one_command_buffer(tokens):
         assert memory.temp_size_in_bytes < 64 << 20
         return len(re.findall(r" (?:fusion|copy)\(", compiled.as_text().split("ENTRY")[1]))
 
-    assert fusions(3) - fusions(2) <= 2  # A layer adds only the slices that stand in for keys and values.
+    assert fusions(3) - fusions(2) == 1  # A layer adds only the stacking of its keys and values.

@@ -1,0 +1,55 @@
+"""Check and time the kernels and seeded models on this machine's GPU, in under ten minutes and with no network."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from gpu_check import ROOT, wheels
+from gpu_check.runner import run_steps
+from gpu_check.steps import list_steps
+
+TOTAL_SECONDS = 580
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="run the same steps on CPU, interpreted and small")
+    parser.add_argument("--only", metavar="TEXT", default="", help="run only the steps whose names contain TEXT")
+    parser.add_argument(
+        "--report", type=Path, default=ROOT / "build/gpu-check.txt", help="default: build/gpu-check.txt"
+    )
+    parser.add_argument(
+        "--wheels", type=Path, default=ROOT / "build/wheels", help="wheels for missing packages; default: build/wheels"
+    )
+    parser.add_argument("--download-wheels", action="store_true", help="fill that folder, to carry it along, and stop")
+    options = parser.parse_args()
+    if options.download_wheels:
+        return wheels.download(options.wheels)
+
+    steps = list_steps(options.rehearse)
+    chosen = [step for step in steps if step.required or options.only in step.name]
+    if not any(options.only in step.name for step in steps):
+        parser.error(f"no step's name contains {options.only!r}: {', '.join(step.name for step in steps)}")
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
+        site = Path(scratch, "site")
+        wheels.unpack_missing(options.wheels, site)
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(site)]),
+            "HF_HUB_OFFLINE": "1",
+            "JAX_COMPILATION_CACHE_DIR": str(Path(scratch, "xla")),  # Every run compiles afresh.
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Steps share the GPU.
+        }
+        if options.rehearse:
+            environment["JAX_PLATFORMS"] = "cpu"
+        title = (
+            "Rehearsal on CPU: nothing ran on a GPU, and its times mean nothing" if options.rehearse else "GPU check"
+        )
+        jobs = min(max((os.cpu_count() or 1) // 2, 1), 6)
+        passed = run_steps(chosen, options.report, title=title, seconds=TOTAL_SECONDS, jobs=jobs, env=environment)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

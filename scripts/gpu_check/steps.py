@@ -1,0 +1,38 @@
+"""The list of steps. A new kernel adds a line here; a new seeded architecture joins by itself."""
+
+import sys
+
+from gpu_check.runner import Step
+
+# Attention layers of published models, as arguments of `attention_inputs`.
+ATTENTION_SHAPES = {
+    "SmolLM2-135M": {"heads": 9, "kv_heads": 3, "dim": 64},
+    "Llama-3.1-8B": {"heads": 32, "kv_heads": 8, "dim": 128},
+    "Gemma-4-31B sliding": {"heads": 32, "kv_heads": 16, "dim": 256, "window": 1024},
+    "Gemma-4-31B full": {"heads": 32, "kv_heads": 4, "dim": 512},
+}
+
+
+def list_steps(rehearse: bool) -> list[Step]:
+    def call(function: str, *arguments: str) -> list[str]:
+        return [sys.executable, "-u", "-m", "gpu_check.worker", "cpu" if rehearse else "gpu", function, *arguments]
+
+    return [
+        Step("device", call("device.describe"), 60, required=True),
+        Step("attention cases", call("kernels.attention_cases"), 240),
+        Step("large pool", call("kernels.large_pool"), 90),
+        *(Step(f"model {name}", call("models.architecture", name), 240) for name in _architectures()),
+        Step("speed of the cache write", call("kernels.write_speed"), 60, timed=True),
+        *(
+            Step(f"speed of attention, {name}", call("kernels.attention_speed", name), 90, timed=True)
+            for name in ATTENTION_SHAPES
+        ),
+    ]
+
+
+def _architectures() -> tuple[str, ...]:
+    try:
+        from tests.support.seeded import ARCHITECTURES
+    except ImportError:
+        return ("(any)",)  # That step fails with the same error, and the kernels are still checked.
+    return ARCHITECTURES

@@ -1,0 +1,62 @@
+"""One step's process: `python -m gpu_check.worker {cpu,gpu} MODULE.FUNCTION [ARGUMENT...]`."""
+
+import contextlib
+import dataclasses
+import importlib
+import sys
+import traceback
+from collections.abc import Iterator
+
+import jax
+
+from pallas_kernels.backend import Backend
+
+NO_GPU = "JAX finds no NVIDIA GPU here ({}). To run the same steps on CPU, use scripts/gpu-check --rehearse."
+
+
+@dataclasses.dataclass
+class Checker:
+    """Every step's first argument."""
+
+    backend: Backend
+    failures: int = 0
+
+    @property
+    def rehearsal(self) -> bool:
+        return self.backend.name == "interpret"
+
+    @contextlib.contextmanager
+    def check(self, name: str) -> Iterator[list[str]]:
+        """Prints one line with the notes that the block appends. An exception fails the step but does not end it."""
+        notes: list[str] = []
+        try:
+            yield notes
+        except Exception:
+            self.failures += 1
+            traceback.print_exc()
+            print(f"FAIL {name}: {', '.join(notes)}")
+        else:
+            print(f"ok   {name}: {', '.join(notes)}")
+
+
+def _gpu_backend() -> Backend:
+    try:
+        device = jax.devices("cuda")[0]
+    except (RuntimeError, AssertionError) as error:
+        sys.exit(NO_GPU.format(" ".join(str(error).split())[:300]))
+    return Backend("triton", int(device.compute_capability.replace(".", "")))
+
+
+def main(platform: str, function: str, *arguments: str) -> int:
+    checker = Checker(_gpu_backend() if platform == "gpu" else Backend("interpret"))
+    try:
+        checker.backend.prepare()
+    except ImportError as error:
+        sys.exit(f"{error}. Run scripts/gpu-check --download-wheels where there is a network, and carry them here.")
+    module, name = function.split(".")
+    getattr(importlib.import_module(f"gpu_check.{module}"), name)(checker, *arguments)
+    return 1 if checker.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -16,7 +16,7 @@ def pool_dtype(dtype: DTypeLike, backend: Backend) -> np.dtype:
     pool is a copy too. There the pool holds the same bits as uint16, which XLA leaves alone.
     """
     widens = backend.name == "xla" and jax.__version_info__ < (0, 11, 2)
-    return np.dtype(np.uint16 if widens and dtype == jnp.bfloat16 else dtype)
+    return np.dtype(np.uint16 if widens and np.dtype(dtype) == jnp.bfloat16 else dtype)
 
 
 def value_dtype(pool: Array) -> np.dtype:

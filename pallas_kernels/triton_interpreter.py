@@ -23,7 +23,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 _SPAN = 44  # Buffer i lives at the made-up address i << _SPAN, so no overrun reaches a neighbour.
-_NARROW = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn}
+_NUMPY_DTYPES = {"bf16": np.dtype(jnp.bfloat16), "fp8e4nv": np.dtype(jnp.float8_e4m3fn)}  # The rest join on first use.
 _POINTEES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "fp8e4nv"}
 _POINTEES |= {"int32": "int32", "int64": "int64", "uint8": "uint8"}
 
@@ -144,8 +144,10 @@ def _rewritten(function: types.FunctionType) -> Callable[..., Any]:
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype:
-    narrow = _NARROW.get(dtype.scalar.name)
-    return np.dtype(narrow) if narrow else _stock_dtype(dtype)
+    name = dtype.scalar.name
+    if name not in _NUMPY_DTYPES:
+        _NUMPY_DTYPES[name] = _stock_dtype(dtype)
+    return _NUMPY_DTYPES[name]
 
 
 def _cast(source: Any, dtype: Any, rounding: Any = None) -> Any:

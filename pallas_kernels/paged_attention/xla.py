@@ -12,8 +12,9 @@ from pallas_kernels.paged_attention.batch import RaggedBatch
 from pallas_kernels.paged_attention.plan import Tiles, list_tiles
 from pallas_kernels.pool import value_dtype
 
-PREFILL_TOKENS = 64
-BLOCK_KEYS = 128
+PREFILL_TOKENS = 128
+PREFILL_KEYS = 128
+DECODE_KEYS = 256
 
 
 def paged_attention(
@@ -50,18 +51,16 @@ def _attend_tile(q: Array, pool: Array, page_table: Array, tile: Tiles, window: 
     width, heads, dim = q.shape
     _, _, kv_heads, page_size, _ = pool.shape
     group = heads // kv_heads
-    pages = max(BLOCK_KEYS // page_size, 1)
+    pages = max((DECODE_KEYS if width == 1 else PREFILL_KEYS) // page_size, 1)
     block = pages * page_size
     q = q.reshape(width, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)  # [N, R, K]
     position = tile.first_row + tile.shift + jnp.arange(width).repeat(group)[:, None]  # [R, 1]
 
     def step(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, acc = state
-        # Gather from the pool as it is: reshaping it first makes XLA copy it when the write has a single token.
-        numbers = page_table.at[tile.table_row, index * pages + jnp.arange(pages)]
-        cache = pool.at[numbers.get(mode="clip", wrap_negative_indices=False)]
-        pairs = cache.get(mode="clip", wrap_negative_indices=False).view(value_dtype(pool)).astype(jnp.float32)
-        keys, values = pairs.transpose(1, 2, 0, 3, 4).reshape(2, kv_heads, block, dim)  # [N, C, K] each
+        entries = page_table.at[tile.table_row, index * pages + jnp.arange(pages)]
+        numbers = entries.get(mode="clip", wrap_negative_indices=False)
+        keys, values = _gather(pool, numbers, 0), _gather(pool, numbers, 1)
 
         key = index * block + jnp.arange(block)
         owned = (key >= tile.key_begin) & (key < tile.key_end)
@@ -78,3 +77,12 @@ def _attend_tile(q: Array, pool: Array, page_table: Array, tile: Tiles, window: 
     start = (zeros - 1e30, zeros, jnp.zeros_like(q))  # A finite peak: a row may see nothing in its first block.
     _, total, acc = lax.fori_loop(lax.div(tile.key_begin, block), lax.div(tile.key_end + block - 1, block), step, start)
     return (acc / total).reshape(kv_heads, width, group, dim).swapaxes(0, 1).reshape(width, heads, dim)
+
+
+def _gather(pool: Array, numbers: Array, plane: int) -> Array:
+    """The keys (plane 0) or values (plane 1) of some pages, as float32 [N, C, K]."""
+    _, _, kv_heads, _, dim = pool.shape
+    # Indexing the heads too saves a transpose. Flattening the pool instead would make XLA copy it in one-token steps.
+    pages = pool.at[numbers[None, :], jnp.int32(plane), jnp.arange(kv_heads)[:, None]]
+    stored = pages.get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return stored.reshape(kv_heads, -1, dim).view(value_dtype(pool)).astype(jnp.float32)

@@ -1,6 +1,7 @@
 """Check and time the kernels and seeded models on this machine's GPU, in under ten minutes and with no network."""
 
 import argparse
+import dataclasses
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from gpu_check.runner import run_steps
 from gpu_check.steps import list_steps
 
 TOTAL_SECONDS = 580
+REHEARSAL_PATIENCE = 3  # A rehearsal's limits are this much longer, so that a busy CI machine does not fail it.
 
 
 def main() -> int:
@@ -32,6 +34,10 @@ def main() -> int:
     chosen = [step for step in steps if step.required or options.only in step.name]
     if not any(options.only in step.name for step in steps):
         parser.error(f"no step's name contains {options.only!r}: {', '.join(step.name for step in steps)}")
+    seconds = TOTAL_SECONDS
+    if options.rehearse:
+        seconds *= REHEARSAL_PATIENCE
+        chosen = [dataclasses.replace(step, seconds=step.seconds * REHEARSAL_PATIENCE, timed=False) for step in chosen]
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
         site = Path(scratch, "site")
         wheels.unpack_missing(options.wheels, site)
@@ -46,8 +52,8 @@ def main() -> int:
         title = (
             "Rehearsal on CPU: nothing ran on a GPU, and its times mean nothing" if options.rehearse else "GPU check"
         )
-        jobs = min(max((os.cpu_count() or 1) // 2, 1), 6)
-        passed = run_steps(chosen, options.report, title=title, seconds=TOTAL_SECONDS, jobs=jobs, env=environment)
+        jobs = min(os.cpu_count() or 1, 6)
+        passed = run_steps(chosen, options.report, title=title, seconds=seconds, jobs=jobs, env=environment)
     return 0 if passed else 1
 
 

@@ -52,6 +52,7 @@ def test_matches_reference(backend, case):
     assert_matches_reference(attention_inputs(**case), backend, case.get("window"))
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_nan_in_one_sequence_reaches_no_other(backend):
     inputs = attention_inputs(MIXED, tokens=128)
     clean = attend(inputs, backend)

@@ -29,13 +29,13 @@ class Attention(nnx.Module):
         # Each KV head sits beside the queries that read it, so that splitting one axis shards all three.
         self.qkv = Linear(
             {"q_proj": heads * head_dim, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim},
-            ("embed", width),
-            [("kv_heads", kv_heads), (None, heads // kv_heads + 2), (None, head_dim)],
+            width,
+            ("kv_heads", "embed"),
             dtype,
             bias=bias,
             groups=kv_heads,
         )
-        self.out = Linear({"o_proj": width}, ("heads", heads * head_dim), [("embed", width)], dtype, bias=bias)
+        self.out = Linear({"o_proj": width}, heads * head_dim, ("embed", "heads"), dtype, bias=bias)
         self.q_norm = None if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps, dtype)
         self.k_norm = None if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps, dtype)
 
@@ -45,7 +45,7 @@ class Attention(nnx.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """[T, D] gives [T, D], and the pool with this step's keys and values in it."""
         tokens, head_dim = len(x), self.cache.head_dim
-        qkv = self.qkv(x)  # [T, G, H/G + 2, K]
+        qkv = self.qkv(x).reshape(tokens, self.cache.kv_heads, -1, head_dim)  # [T, G, H/G + 2, K]
         q, k, v = qkv[:, :, :-2].reshape(tokens, -1, head_dim), qkv[:, :, -2], qkv[:, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)

@@ -29,7 +29,6 @@ class Paging(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StepContext:
-    positions: jax.Array  # [T]
     batch: RaggedBatch
     paging: tuple[Paging, ...]  # in the order of `windows`
     windows: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})

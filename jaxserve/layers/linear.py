@@ -1,7 +1,5 @@
 """Matrix products. Weights keep the checkpoint's `[out, in]` order, which is also the faster one on CPU."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,41 +7,40 @@ from jax.typing import DTypeLike
 
 from jaxserve.layers.weight import Source, value, weight
 
-Axis = tuple[str | None, int]  # a logical name and a size
-
 
 def project(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """[T, in] by [*out, in] gives [T, *out], in float32."""
+    """[T, in] by [out, in] gives [T, out], in float32. With more axes than two, XLA would transpose the weight."""
     precision = jax.lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None  # A GPU would round to TF32.
-    contraction = (((1,), (matrix.ndim - 1,)), ((), ()))
-    return jax.lax.dot_general(x.astype(matrix.dtype), matrix, contraction, precision, jnp.float32)
+    return jnp.einsum(
+        "ti,oi->to", x.astype(matrix.dtype), matrix, precision=precision, preferred_element_type=jnp.float32
+    )
 
 
 class Linear(nnx.Module):
     """One product for one or several of the checkpoint's projections, which `parts` names with their widths.
 
-    Names are those of the projections in the parent module: a merged one has no name of its own in a checkpoint.
+    The names are those in the parent module, since a merged projection has none of its own. `axes` are the logical
+    names of the output and the input.
     """
 
     def __init__(
         self,
         parts: dict[str, int],
-        inputs: Axis,
-        outputs: list[Axis],
+        inputs: int,
+        axes: tuple[str | None, str | None],
         dtype: DTypeLike,
         *,
         bias: bool = False,
         groups: int = 1,
     ) -> None:
-        axes, shape = zip(*outputs, strict=True)
-        assert math.prod(shape) == sum(parts.values())
-        matrices = [Source(f"../{name}.weight", (width, inputs[1])) for name, width in parts.items()]
+        outputs = sum(parts.values())
+        matrices = [Source(f"../{name}.weight", (width, inputs)) for name, width in parts.items()]
         biases = [Source(f"../{name}.bias", (width,)) for name, width in parts.items()]
-        self.weight = weight((*shape, inputs[1]), dtype, (*axes, inputs[0]), *matrices, groups=groups)
-        self.bias = weight(shape, dtype, axes, *biases, groups=groups) if bias else None
+        self.weight = weight((outputs, inputs), dtype, axes, *matrices, groups=groups)
+        self.bias = weight((outputs,), dtype, axes[:1], *biases, groups=groups) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[T, in] gives [T, *out], in the weight's type."""
+        """[T, in] gives [T, out], in the weight's type."""
         matrix = value(self.weight)
         y = project(x, matrix)
         return (y if self.bias is None else y + value(self.bias)).astype(matrix.dtype)

@@ -1,6 +1,6 @@
 """What an architecture is given, and what it gives the runner."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxserve.errors import StartupError
-from jaxserve.layers.cache import PagedCache, StepContext
+from jaxserve.layers.cache import PagedCache
 
 T = TypeVar("T")
 Default = TypeVar("Default")
@@ -61,14 +61,21 @@ class CausalLM(nnx.Module):
     hidden_size: int
     max_positions: int
     activation_width: int  # the values that one token holds at once in the widest layer, to size the workspace
-    caches: tuple[PagedCache, ...]  # one for each pool that `__call__` takes
+    caches: tuple[PagedCache, ...]  # one for each layer
     skipped: tuple[tuple[str, str], ...]  # globs of checkpoint tensors that have no place here, each with its reason
     tied: tuple[tuple[str, str], ...]  # a tensor that the checkpoint may store again, and the one that it must equal
 
-    def __call__(
-        self, tokens: jax.Array, pools: list[jax.Array], step: StepContext
-    ) -> tuple[jax.Array, list[jax.Array]]:
-        """[T] ids give the [T, D] states after the last norm, and the updated pools."""
+    @property
+    def layers(self) -> Sequence[nnx.Module]:
+        """Each is called as `x, pool = layer(x, pool, shared, step)`. Layers that are alike share a program."""
+        raise NotImplementedError
+
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[Any, Any]:
+        """[T] ids give the first layer's `x`, and what all layers share."""
+        raise NotImplementedError
+
+    def final_hidden(self, x: Any) -> jax.Array:
+        """The last layer's `x` gives the [T, D] states that the head reads."""
         raise NotImplementedError
 
     def logits(self, hidden: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """The pre-norm decoder that Llama and Qwen3 share."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,6 @@ class DecoderLayer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(width, eps, dtype)
         self.mlp = GatedMLP(width, settings.size("intermediate_size"), dtype, bias=variant.mlp_bias)
 
-    @jax.jit  # Layers of one kind are traced and lowered once.
     def __call__(
         self, x: jax.Array, pool: jax.Array, rotation: Rotation, step: StepContext
     ) -> tuple[jax.Array, jax.Array]:
@@ -79,15 +79,15 @@ class Decoder(CausalLM):
         self.skipped = (("*.rotary_emb.inv_freq", "computed from the config"),)
         self.tied = (("lm_head.weight", "model.embed_tokens.weight"),) if tied else ()
 
-    def __call__(
-        self, tokens: jax.Array, pools: list[jax.Array], step: StepContext
-    ) -> tuple[jax.Array, list[jax.Array]]:
-        x, rotation = self.model.embed_tokens.look_up(tokens), self.rotary.at(step.positions)
-        updated = []
-        for layer, pool in zip(self.model.layers, pools, strict=True):
-            x, pool = layer(x, pool, rotation, step)
-            updated.append(pool)
-        return self.model.norm(x).astype(self.dtype), updated
+    @property
+    def layers(self) -> Sequence[nnx.Module]:
+        return list(self.model.layers)
+
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Rotation]:
+        return self.model.embed_tokens.look_up(tokens), self.rotary.at(positions)
+
+    def final_hidden(self, x: jax.Array) -> jax.Array:
+        return self.model.norm(x).astype(self.dtype)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         return (self.model.embed_tokens if self.lm_head is None else self.lm_head).logits(hidden)

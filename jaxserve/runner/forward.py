@@ -1,6 +1,6 @@
-"""The forward pass: from a step's upload to each row's last hidden state."""
+"""The two ends of a forward pass: from a step's upload to the first layer, and from the last to each row's state."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,16 @@ from pallas_kernels.paged_attention import RaggedBatch
 from pallas_kernels.pool import pool_dtype
 
 
+class SlotTables(NamedTuple):
+    pages: list[jax.Array]  # one for each kind of layer, [R, pages per request]
+    lengths: jax.Array  # [R] tokens in the cache
+
+
 class CacheState(NamedTuple):
     """Donated to every forward pass, and updated in place."""
 
-    pools: list[jax.Array]  # one for each layer
-    page_tables: list[jax.Array]  # one for each kind of layer, [R, pages per request]
-    lengths: jax.Array  # [R] tokens in the cache
+    pools: list[jax.Array]  # one for each of the model's caches
+    tables: SlotTables
 
     @classmethod
     def empty(cls, model: CausalLM, capacity: Capacity, backend: Backend) -> "CacheState":
@@ -29,9 +33,16 @@ class CacheState(NamedTuple):
         table = (capacity.max_num_seqs, -(-capacity.max_model_len // capacity.page_size))
         return cls(
             [jnp.zeros(cache.shape(num_pages[cache.window], capacity.page_size), dtype) for cache in model.caches],
-            [jnp.zeros(table, jnp.int32) for _ in capacity.pools],
-            jnp.zeros(capacity.max_num_seqs, jnp.int32),
+            SlotTables([jnp.zeros(table, jnp.int32) for _ in capacity.pools], jnp.zeros(table[0], jnp.int32)),
         )
+
+
+class Begun(NamedTuple):
+    x: Any  # the stream that enters the first layer
+    shared: Any  # what every layer is given, such as rotary angles
+    step: StepContext  # holds the updated page tables
+    lengths: jax.Array  # [R], updated
+    rows: Rows
 
 
 class Forwarded(NamedTuple):
@@ -43,18 +54,18 @@ class Forwarded(NamedTuple):
     positions: jax.Array  # [rows] of the token to be sampled
 
 
-def forward(
+def begin(
     model: CausalLM,
-    state: CacheState,
+    tables: SlotTables,
     last_tokens: jax.Array,
     packed: jax.Array,
     layout: UploadLayout,
     capacity: Capacity,
     backend: Backend,
-) -> tuple[CacheState, Forwarded]:
+) -> Begun:
     tokens, rows, new_pages = layout.unpack(packed)
     slots, counts, nowhere = rows.column("slot"), rows.column("count"), capacity.max_num_seqs
-    starts = jnp.where(rows.column("start") == ON_DEVICE, state.lengths[slots], rows.column("start"))
+    starts = jnp.where(rows.column("start") == ON_DEVICE, tables.lengths[slots], rows.column("start"))
     lengths = starts + counts
     query_starts = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts)])
 
@@ -66,22 +77,22 @@ def forward(
 
     paging = []
     pool_of, slot_of, entry_of, page_of = new_pages.T
-    for number, table in enumerate(state.page_tables):
+    for number, table in enumerate(tables.pages):
         table = table.at[jnp.where(pool_of == number, slot_of, nowhere), entry_of].set(page_of, mode="drop")
         pages = table[slots[row], positions // capacity.page_size]
         paging.append(Paging(table, jnp.where(live, pages * capacity.page_size + positions % capacity.page_size, -1)))
 
     windows = tuple(pool.window for pool in capacity.pools)
-    step = StepContext(positions, RaggedBatch(query_starts, lengths, slots), tuple(paging), windows, backend)
-    hidden, pools = model(tokens, state.pools, step)
+    step = StepContext(RaggedBatch(query_starts, lengths, slots), tuple(paging), windows, backend)
+    all_lengths = tables.lengths.at[jnp.where(counts > 0, slots, nowhere)].set(lengths, mode="drop")
+    return Begun(*model.embed(tokens, positions), step, all_lengths, rows)
 
+
+def end(model: CausalLM, x: Any, batch: RaggedBatch, rows: Rows, capacity: Capacity) -> Forwarded:
     def padded(array: jax.Array) -> jax.Array:
-        spare = row_capacity(capacity.max_num_seqs) - layout.rows
+        spare = row_capacity(capacity.max_num_seqs) - len(array)
         return jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1))
 
-    all_lengths = state.lengths.at[jnp.where(counts > 0, slots, nowhere)].set(lengths, mode="drop")
-    last_hidden = hidden[jnp.maximum(query_starts[1:] - 1, 0)]
-    return (
-        CacheState(pools, [table for table, _ in paging], all_lengths),
-        Forwarded(hidden, padded(last_hidden), Rows(padded(rows.table)), padded(lengths)),
-    )
+    hidden = model.final_hidden(x)
+    last_hidden = hidden[jnp.maximum(batch.query_starts[1:] - 1, 0)]
+    return Forwarded(hidden, padded(last_hidden), Rows(padded(rows.table)), padded(batch.kv_lengths))

@@ -51,8 +51,8 @@ class DeviceRunner:
             self._admit(admission)
         size = self._programs.token_ladder.fit(len(plan.tokens))
         packed = UploadLayout.of(size, self._capacity).pack(plan, self._settings[plan.slots])
-        self.cache, self._forwarded = self._programs.forward[size](
-            self._weights, self.cache, self._sampler.last_tokens, packed
+        self.cache, self._forwarded = self._programs.forward(
+            size, self._weights, self.cache, self._sampler.last_tokens, packed
         )
 
     def sample(self, plan: Plan, banned: Mapping[int, Sequence[int]]) -> Callable[[], Result]:

@@ -13,6 +13,7 @@ from jaxserve.errors import StartupError
 from jaxserve.models import build_model
 from jaxserve.models.loading import load_weights, randomise_weights
 from jaxserve.runner.device import open_device
+from jaxserve.runner.program import Placeholders, compile_all
 from jaxserve.runner.programs import Programs
 from jaxserve.runner.runner import DeviceRunner
 from jaxserve.runner.sizing import plan_capacity
@@ -40,9 +41,9 @@ def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool)
             randomise_weights(model)
         else:
             load_weights(model, TensorFiles(checkpoint), config.ignore_weights)
-        programs = Programs(model, capacity, device, config.max_logprobs)
+        programs = Programs(model, capacity, device, config.max_logprobs, Placeholders())
         if warm_up:
-            programs.compile_all()  # Before the pools exist, while XLA's autotuner has memory to work in.
+            compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.
         runner = DeviceRunner(model, capacity, device.backend, programs)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):

@@ -1,0 +1,71 @@
+import functools
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import pytest
+from hypothesis import settings
+
+from jaxserve import LLM, StartupError
+from jaxserve.checkpoints.hub import find_checkpoint
+from tests.support.seeded import make_checkpoint
+from tests.support.server import SMALL, SMOLLM2
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def skip_unless_required(variable, reason):
+    if os.environ.get(variable):
+        pytest.fail(f"{reason}, and {variable} is set")
+    pytest.skip(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("triton") and not importlib.util.find_spec("jax_triton"):
+        skip_unless_required("JAXSERVE_REQUIRE_KERNELS", "Triton is not installed")
+
+
+@pytest.fixture(scope="session")
+def shared_models():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "models"
+    if not folder.is_dir():
+        skip_unless_required("JAXSERVE_REQUIRE_SHARED", "there is no ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    try:
+        find_checkpoint(SMOLLM2).fetch(["model.safetensors"])
+    except StartupError as error:
+        skip_unless_required("CI", str(error))
+    return SMOLLM2
+
+
+@pytest.fixture(scope="session")
+def seeded(tmp_path_factory):
+    """`seeded(name)` is the folder of that seeded checkpoint. Tests share it, so they must not change it."""
+    return functools.cache(lambda name: make_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """`edited(name, config={...})` is a checkpoint of the test's own, with those keys set in `config.json`."""
+
+    def make(name="llama", **files):
+        folder = make_checkpoint(name, tmp_path / name)
+        for stem, changes in files.items():
+            path = folder / f"{stem}.json"
+            path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def llm(seeded):
+    return LLM(seeded("llama"), **SMALL)

@@ -1,0 +1,58 @@
+"""Every architecture against transformers, on the XLA path and on the Triton kernels' own source."""
+
+import json
+
+import numpy as np
+import pytest
+
+from jaxserve import LLM, SamplingParams
+from tests.support.expected import check_cases, golden_cases, own_logprobs
+from tests.support.seeded import ARCHITECTURES
+from tests.support.server import SMALL
+
+INTERPRET = pytest.param("interpret", marks=pytest.mark.triton)
+SLOWLY_INTERPRET = pytest.param("interpret", marks=[pytest.mark.triton, pytest.mark.slow])
+
+
+@pytest.mark.parametrize("kernels", ["xla", INTERPRET])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_seeded_checkpoints_give_their_goldens(seeded, name, kernels):
+    check_cases(LLM(seeded(name), kernels=kernels, **SMALL), golden_cases(name), ignore_eos=True)
+
+
+@pytest.mark.parametrize("kernels", ["xla", SLOWLY_INTERPRET])
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_tiny_checkpoints_give_their_expected_cases(shared_models, name, kernels):
+    folder = shared_models / "tiny" / name
+    expected = json.loads((folder / "expected.json").read_text())
+    cases = [case for case in expected["completions"] + expected["chats"] if "template_error" not in case]
+    check_cases(LLM(folder, dtype="float32", kernels=kernels), cases)
+
+
+def test_smollm2_gives_transformers_greedy_tokens(smollm2):
+    llm, cases = LLM(smollm2, dtype="float32"), golden_cases("smollm2")
+    assert [len(case["output_token_ids"]) for case in cases] == [64] * 8
+    check_cases(llm, cases, ignore_eos=True)
+    rendered = llm.chat([case["messages"] for case in cases], SamplingParams(max_tokens=1), use_tqdm=False)
+    assert [result.prompt_token_ids for result in rendered] == [case["prompt_token_ids"] for case in cases]
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_smollm2_gives_the_same_tokens_on_the_triton_source(smollm2):
+    case = golden_cases("smollm2")[0]
+    short = case | {key: case[key][:8] for key in ("output_token_ids", "output_logprobs")}
+    check_cases(LLM(smollm2, dtype="float32", kernels="interpret", max_model_len=128), [short], ignore_eos=True)
+
+
+@pytest.mark.parametrize("kernels", ["xla", SLOWLY_INTERPRET])
+@pytest.mark.parametrize(("dtype", "mantissa_bits"), [("auto", 8), ("float16", 11)])
+def test_16_bit_types_are_off_by_rounding_only(seeded, dtype, mantissa_bits, kernels):
+    case = golden_cases("qwen3")[-1]
+    llm = LLM(seeded("qwen3"), kernels=kernels, **SMALL | {"dtype": dtype, "max_num_batched_tokens": 128})
+    (result,) = llm.generate(
+        {"prompt_token_ids": case["prompt_token_ids"]}, SamplingParams(max_tokens=1, prompt_logprobs=0)
+    )
+    scored = own_logprobs(result.prompt_token_ids, result.prompt_logprobs)
+    error = np.abs(np.subtract(scored[1:], case["prompt_logprobs"][1:])).mean()
+    assert 0.5 < error * 2**mantissa_bits < 16  # The lower bound shows that the narrow type was really used.

@@ -1,0 +1,116 @@
+import gzip
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxserve import LLM, SamplingParams, StartupError
+from jaxserve.checkpoints.tensors import TensorInfo
+from jaxserve.models import build_model
+from jaxserve.models.loading import check_layout, weights_of
+from tests.support.server import SMALL
+from tests.support.shapes import LLAMA_8B
+
+NORM = "model.layers.1.self_attn.k_norm.weight"
+
+
+def with_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: array for name, array in tensors.items() if array is not None}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({NORM: None}, f"lacks {NORM}"),
+        ({NORM: np.ones(31, np.float32)}, rf"{NORM} has the shape \(31,\), but config.json calls for \(32,\)"),
+        ({NORM: np.ones(32, np.int8)}, f"{NORM} is stored as I8"),
+        ({"model.extra.weight": np.ones(1, np.float32)}, "model.extra.weight.*--ignore-weights"),
+        ({"lm_head.weight": np.ones((336, 64), ml_dtypes.bfloat16)}, "ties lm_head.weight .* different values"),
+    ],
+)
+def test_a_tensor_that_is_not_accounted_for_stops_loading_and_is_named(edited, changes, message):
+    with pytest.raises(StartupError, match=message):
+        LLM(with_tensors(edited("qwen3"), changes), **SMALL)
+
+
+def test_ignore_weights_skips_an_extra_tensor_but_not_a_needed_one(edited):
+    LLM(with_tensors(edited("qwen3"), {"score.weight": np.ones(1, np.float32)}), ignore_weights=["score.*"], **SMALL)
+    with pytest.raises(StartupError, match="lacks"):
+        LLM(with_tensors(edited("qwen3"), {NORM: None}), ignore_weights=["*norm*"], **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-10]), "00002-of-00002.safetensors is truncated"),
+        (lambda path: path.write_bytes(b""), "00002-of-00002.safetensors is truncated"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
+        (lambda path: path.unlink(), "00002-of-00002.safetensors is missing"),
+        (lambda path: (path.parent / "config.json").write_text("{"), "config.json is not valid JSON"),
+        (lambda path: (path.parent / "config.json").unlink(), "has no config.json"),
+        (lambda path: (path.parent / "tokenizer.json").unlink(), "has no tokenizer.json"),
+        (
+            lambda path: (path.parent / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}'),
+            "outside its folder",
+        ),
+    ],
+)
+def test_a_damaged_file_is_named(edited, damage, message):
+    folder = edited("llama")
+    damage(folder / "model-00002-of-00002.safetensors")
+    with pytest.raises(StartupError, match=message):
+        LLM(folder, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported. jaxserve runs LlamaForCausalLM"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "lacks the key 'factor'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_size": None}, "lacks the key 'hidden_size'"),
+        ({"hidden_size": "big"}, "hidden_size in config.json must be of type int"),
+        ({"num_key_value_heads": 5}, "do not divide"),
+    ],
+)
+def test_a_config_that_would_be_computed_wrongly_is_refused(changes, message):
+    with pytest.raises(StartupError, match=message):
+        build_model(LLAMA_8B | changes)
+
+
+def test_old_and_new_spellings_of_rotary_settings_agree():
+    scaling = {"rope_type": "linear", "factor": 2}
+    old = build_model(LLAMA_8B | {"num_hidden_layers": 1, "rope_theta": 500, "rope_scaling": scaling})
+    new = build_model(LLAMA_8B | {"num_hidden_layers": 1, "rope_parameters": scaling | {"rope_theta": 500}})
+    assert old.rotary == new.rotary
+    assert old.rotary.frequencies[1] == pytest.approx(500 ** (-1 / 64) / 2)
+
+
+def test_every_weight_has_a_logical_axis_for_each_dimension():
+    weights = [weight for weight, _ in weights_of(build_model(LLAMA_8B))]
+    assert {axis for weight in weights for axis in weight.axes} == {None, "embed", "mlp", "heads", "kv_heads", "vocab"}
+    assert all(len(weight.axes) == weight.get_value().ndim for weight in weights)
+
+
+@pytest.mark.parametrize(("name", "skipped"), [("Llama-3.1-8B-Instruct", 0), ("Qwen3-0.6B", 1)])
+def test_every_tensor_of_the_published_models_has_a_place(shared_models, name, skipped):
+    config = json.loads((shared_models / "published" / name / "config.json").read_text())
+    table = json.loads(gzip.decompress((shared_models / "full_size_layouts" / f"{name}.json.gz").read_bytes()))
+    layout = {tensor: TensorInfo(tuple(info["shape"]), info["dtype"]) for tensor, info in table.items()}
+    assert sum(check_layout(build_model(config), layout).values()) == skipped
+
+
+def test_dummy_weights_need_no_files_and_overrides_reach_the_model(edited):
+    folder = edited("llama")
+    for file in folder.glob("*.safetensors"):
+        file.unlink()
+    llm = LLM(folder, load_format="dummy", hf_overrides={"num_hidden_layers": 3}, **SMALL)
+    assert len(llm._local.engine.runner.cache.pools) == 3
+    assert len(llm.generate("Hello", SamplingParams(max_tokens=3, ignore_eos=True))[0].outputs[0].token_ids) == 3

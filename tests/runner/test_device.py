@@ -1,0 +1,64 @@
+"""A GPU that JAX cannot use. The device file and the driver's version are made up; JAX really has only the CPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from jaxserve import StartupError
+from jaxserve.runner import device
+
+WITH_A_GPU = """
+import pathlib, sys
+from jaxserve import cli
+from jaxserve.runner import device
+device._DEVICE_FILES = pathlib.Path(sys.argv[1])
+sys.exit(cli.main(["chat", sys.argv[2]]))
+"""
+
+
+def run_chat(devices, model, **env):
+    inherited = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    command = [sys.executable, "-c", WITH_A_GPU, devices, model]
+    env = inherited | {"CUDA_VISIBLE_DEVICES": ""} | env  # in case this machine has a real one
+    return subprocess.run(command, env=env, input="", capture_output=True, text=True, check=False)
+
+
+def test_an_unusable_gpu_stops_start_up_unless_the_cpu_is_asked_for(seeded, tmp_path):
+    without = run_chat(tmp_path, seeded("llama"))
+    assert (without.returncode, "Traceback" in without.stderr) == (0, False)
+
+    (tmp_path / "nvidia0").touch()
+    stopped = run_chat(tmp_path, seeded("llama"))
+    assert (stopped.returncode, "Traceback" in stopped.stderr) == (1, False)
+    assert "NVIDIA GPU that JAX cannot use" in stopped.stderr.splitlines()[-1]
+    assert "JAX_PLATFORMS=cpu" in stopped.stderr.splitlines()[-1]
+
+    assert run_chat(tmp_path, seeded("llama"), JAX_PLATFORMS="cpu").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("python", "driver", "installed", "env", "remedy"),
+    [
+        ((3, 12), "470.82.01", [], {}, "driver, 470, is too old"),
+        ((3, 11), "580.65.06", [], {}, "needs Python 3.12"),
+        ((3, 12), "535.104.05", [], {}, 'pip install ".[cuda12]"'),
+        ((3, 12), "580.65.06", ["jax-cuda13-plugin"], {}, 'pip install ".[cuda13]"'),
+        ((3, 12), "570.86.15", ["jax-cuda13-plugin", "nvidia-cublas"], {}, "too old for CUDA 13"),
+        ((3, 12), "580.65.06", ["jax-cuda13-plugin", "nvidia-cublas"], {"LD_LIBRARY_PATH": "/x"}, "unset LD_LIBRARY"),
+        ((3, 12), "580.65.06", [], {"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_the_message_has_the_line_that_fixes_it(monkeypatch, tmp_path, python, driver, installed, env, remedy):
+    (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Sat Aug 19")
+    monkeypatch.setattr(device, "_DRIVER_VERSION_FILE", tmp_path / "version")
+    monkeypatch.setattr(device, "_installed", lambda *names: any(name in installed for name in names))
+    monkeypatch.setattr(os, "environ", env)
+    monkeypatch.setattr(sys, "version_info", python)
+    assert remedy in device._gpu_remedy()
+
+
+def test_triton_is_refused_on_the_cpu():
+    with pytest.raises(StartupError, match="--kernels triton needs an NVIDIA GPU"):
+        device.open_device("triton", 0.9)

@@ -1,0 +1,90 @@
+"""Each stage against plain NumPy."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxserve.engine.request import Sampling
+from jaxserve.runner import sampling
+from jaxserve.runner.upload import SETTINGS, Rows, settings_record
+
+VOCAB = 500
+keep_top_k, keep_top_p = (jax.jit(stage, static_argnums=2) for stage in (sampling.keep_top_k, sampling.keep_top_p))
+
+
+def rows_of(*samplings):
+    settings = np.array([settings_record(each, each.seed or 0) for each in samplings], SETTINGS)
+    plan = np.array([(slot, 0, 1, 1) for slot in range(len(samplings))], np.int32)
+    return Rows(np.concatenate([plan, settings.view(np.int32).reshape(len(samplings), -1)], axis=1))
+
+
+def softmax(logits):
+    mass = np.exp(logits.astype(np.float64) - logits.max())
+    return mass / mass.sum()
+
+
+def kept_by_sorting(logits, temperature, min_p, top_k, top_p):
+    probability = softmax(logits / temperature)
+    keep = probability >= min_p * probability.max()
+    if top_k:
+        keep &= logits >= np.sort(logits)[-top_k]
+    order = np.argsort(-logits, kind="stable")
+    mass = np.cumsum((probability * keep)[order]) / (probability * keep).sum()
+    if top_p < 1:
+        keep[order[np.searchsorted(mass, top_p) + 1 :]] = False
+    return keep & np.isfinite(logits)
+
+
+@pytest.mark.parametrize("bits_per_pass", [1, 4])
+@given(
+    seed=st.integers(0, 1000),
+    spread=st.sampled_from([0.01, 1, 5]),
+    ties=st.booleans(),
+    temperature=st.sampled_from([0.3, 1, 2]),
+    min_p=st.sampled_from([0, 0, 0.07, 1]),
+    top_k=st.sampled_from([0, 0, 1, 7, 499]),
+    top_p=st.sampled_from([1, 1e-300, 0.31371, 0.90137, 0.99013]),
+)
+def test_truncation_keeps_what_sorting_keeps(bits_per_pass, seed, spread, ties, temperature, min_p, top_k, top_p):
+    logits = np.random.default_rng(seed).normal(0, spread, VOCAB).astype(np.float32)
+    logits = logits.round() if ties else logits
+    logits[:5] = -np.inf
+    rows = rows_of(Sampling(1, temperature, top_k, top_p, min_p), Sampling(1, temperature=1))
+    both = keep_top_p(keep_top_k(np.stack([logits, logits]), rows, bits_per_pass), rows, bits_per_pass)
+    noisy = jax.jit(sampling.add_noise)(both, rows, np.zeros(2, np.int32))
+    np.testing.assert_array_equal(np.isfinite(noisy[0]), kept_by_sorting(logits, temperature, min_p, top_k, top_p))
+    np.testing.assert_array_equal(both[1], logits)  # The neighbour asked for nothing.
+
+
+@pytest.mark.parametrize("vary", ["seed", "position"])
+def test_draws_follow_the_tempered_distribution(vary):
+    draws, logits = 20_000, np.array([2, 1, 0, -1, 1.5, -np.inf], np.float32)
+    rows = rows_of(*(Sampling(1, 0.7, seed=at << 20 if vary == "seed" else 5) for at in range(draws)))
+    positions = np.arange(draws, dtype=np.int32) * (vary == "position")
+    tokens = np.argmax(jax.jit(sampling.add_noise)(np.tile(logits, (draws, 1)), rows, positions), axis=1)
+    counts, expected = np.bincount(tokens, minlength=6), draws * softmax(logits / 0.7)
+    assert counts[5] == 0
+    assert ((counts[:5] - expected[:5]) ** 2 / expected[:5]).sum() < 18.5  # chi-squared, 4 degrees, p = 0.001
+
+
+def test_bias_comes_before_repetition_and_repetition_before_frequency():
+    logits = np.array([[1, -1, 1, 1, -4, 1, 1, 1]] * 2, np.float32)
+    in_prompt, in_output = np.array([1, 1, 0, 1, 1, 0, 0, 0]), np.array([0, 0, 3, 1, 0, 0, 0, 0])
+    bias = np.array([0, 0, 0, 0, 10, -np.inf, 0, 0], np.float32)
+    state = sampling.SamplerState.empty(2, 8)
+    for slot in (0, 1):  # The second slot holds an earlier request's tables.
+        state = sampling.install(state, slot, 2 * in_output + in_prompt, bias)
+    rows = rows_of(Sampling(1, repetition_penalty=2, frequency_penalty=0.25, presence_penalty=1), Sampling(1))
+    adjusted = sampling.adjust(logits, rows, state, np.array([[1 << 6], [0]], np.uint8))
+    np.testing.assert_array_equal(adjusted[0], [0.5, -2, -1.25, -0.75, 3, -np.inf, -np.inf, 1])
+    np.testing.assert_array_equal(adjusted[1], logits[1])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_non_finite_logit_or_an_empty_row_is_flagged(bad):
+    raw = np.array([[0, 1, bad], [0, 1, 2], [0, 1, 2]], np.float32)
+    masked = np.where([[True], [False], [True]], raw, -np.inf)
+    *_, (_, faults) = sampling.choose(sampling.SamplerState.empty(3, 3), raw, masked, rows_of(*[Sampling(1)] * 3))
+    assert faults.tolist() == [1, 2, 0]

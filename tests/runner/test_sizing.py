@@ -1,0 +1,76 @@
+import pytest
+
+from jaxserve import StartupError
+from jaxserve.config import EngineConfig
+from jaxserve.models import build_model
+from jaxserve.models.loading import weight_bytes
+from jaxserve.runner.device import Device
+from jaxserve.runner.sizing import plan_capacity, workspace_bytes
+from pallas_kernels.backend import Backend
+from tests.support.shapes import LLAMA_8B
+
+GIB, TOKEN_BYTES = 1 << 30, 32 * 2 * 8 * 128 * 2
+
+
+@pytest.fixture(scope="module")
+def model():
+    return build_model(LLAMA_8B)
+
+
+def plan(model, gib=72, is_gpu=True, kernels="xla", **options):
+    return plan_capacity(EngineConfig(**options), model, Device("the card", is_gpu, gib * GIB, Backend(kernels)))
+
+
+def tokens(capacity, pool=0):
+    return capacity.pools[pool].num_pages * capacity.page_size
+
+
+def test_the_cache_takes_what_weights_and_workspace_leave(model):
+    capacity = plan(model)
+    workspace = workspace_bytes(model, capacity, Device("", True, 0, Backend("xla")))
+    assert weight_bytes(model) == 16_060_522_496
+    assert 0 <= 72 * GIB - weight_bytes(model) - workspace - tokens(capacity) * TOKEN_BYTES < 16 * TOKEN_BYTES
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"max_num_seqs": 2, "max_model_len": 1000}, 2016),
+        ({"kv_cache_memory_bytes": GIB, "max_model_len": 1000}, 8192),
+        ({"num_gpu_blocks_override": 70, "block_size": 32, "max_model_len": 1000}, 2240),
+        ({"is_gpu": False, "max_model_len": 1000}, 8192),
+        ({"is_gpu": False, "max_model_len": 32768}, 32768),
+        ({"is_gpu": False, "kernels": "interpret", "max_model_len": 1000}, 1008),
+    ],
+)
+def test_the_pool_is_no_larger_than_it_needs_or_was_asked_to_be(model, options, expected):
+    assert tokens(plan(model, **options)) == expected
+
+
+def test_auto_is_the_longest_request_that_fits(model):
+    capacity = plan(model, gib=24, max_model_len="auto")
+    assert 1000 < capacity.max_model_len == tokens(capacity) < 131072
+    assert plan(model, max_model_len=-1).max_model_len == 131072
+
+
+def test_a_sliding_pool_is_sized_by_its_window():
+    sliding = {"architectures": ["Qwen3ForCausalLM"], "use_sliding_window": True, "sliding_window": 1024}
+    capacity = plan(build_model(LLAMA_8B | sliding | {"max_window_layers": 4}), max_num_seqs=4)
+    assert [pool.window for pool in capacity.pools] == [None, 1024]
+    assert tokens(capacity, 0) == 4 * 131072
+    assert 8192 + 4 * 1024 <= tokens(capacity, 1) < 8192 + 4 * 1100
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gib": 12}, r"does not fit in memory: its bfloat16 weights take 14.96 GiB .* the card has 12.00 GiB"),
+        ({"gib": 24}, r"cannot hold a request of 131072 tokens.* Set --max-model-len to \d+"),
+        ({"kv_cache_memory_bytes": 70 * GIB}, "Lower --kv-cache-memory-bytes"),
+        ({"kv_cache_memory_bytes": 1, "max_model_len": "auto"}, "raise --kv-cache-memory-bytes"),
+        ({"max_model_len": 131073}, "more than the 131072 positions"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_flag_to_change(model, options, message):
+    with pytest.raises(StartupError, match=message):
+        plan(model, **options)

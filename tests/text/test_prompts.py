@@ -1,0 +1,127 @@
+import json
+
+import pytest
+
+from jaxserve import RequestError, StartupError
+from jaxserve.text.prompts import Prompt
+from jaxserve.text.template import Chat
+from tests.support.frontend import make_frontend
+
+BOS = 300
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def prompts(seeded):
+    return make_frontend(seeded("llama")).prompts
+
+
+def render(prompts, messages=HELLO, **options):
+    return prompts.chat(Chat(messages, **options)).content
+
+
+@pytest.mark.parametrize("text", ["a", "<|bos|>a", "<|bos|><|bos|>a"])
+def test_text_starts_with_exactly_one_bos(prompts, text):
+    assert prompts.token_ids(Prompt(text)) == [BOS, ord("a")]
+
+
+def test_bos_is_left_to_the_caller_when_asked_and_for_ids(prompts):
+    assert prompts.token_ids(Prompt("a", add_special_tokens=False)) == [ord("a")]
+    assert prompts.token_ids(Prompt([BOS, BOS, 5])) == [BOS, BOS, 5]
+    for add in (False, True):
+        assert prompts.token_ids(prompts.chat(Chat(HELLO), add_special_tokens=add)).count(BOS) == 1
+
+
+def test_a_bos_that_only_the_template_writes_is_added_to_plain_text(edited):
+    prompts = make_frontend(edited("llama", tokenizer={"post_processor": None})).prompts
+    assert prompts.token_ids(Prompt("a")) == [BOS, ord("a")]
+
+
+def test_a_bos_that_the_model_never_uses_is_not_added(smollm2):
+    frontend = make_frontend(smollm2)
+    assert frontend.tokenizer.bos_id not in frontend.prompts.token_ids(Prompt("Copper is"))
+    assert frontend.prompts.is_chat_tuned
+
+
+def test_a_model_that_does_not_stop_at_the_end_of_a_turn_is_not_chat_tuned(edited):
+    end = {"eos_token_id": 301}
+    folder = edited(config=end, generation_config=end, tokenizer_config={"eos_token": "<|eos|>"})
+    assert not make_frontend(folder).prompts.is_chat_tuned
+
+
+def test_late_system_messages_are_merged_when_the_template_refuses_them(prompts):
+    roles = ["system", "user", "assistant", "developer", "user"]
+    rendered = render(prompts, [{"role": role, "content": str(at)} for at, role in enumerate(roles)])
+    assert rendered.startswith("<|bos|><|turn|>system\n0\n\n3<|end|>\n<|turn|>user\n1")
+
+
+@pytest.mark.parametrize(("arguments", "shown"), [('{"a": 1}', '{"a": 1}'), ('{"a": ', "{}"), ("[1]", "{}")])
+def test_past_calls_reach_the_template_as_objects(prompts, arguments, shown):
+    call = {"id": "1", "index": 0, "type": "function", "function": {"name": "f", "arguments": arguments}}
+    turn = {"role": "assistant", "content": None, "refusal": None, "annotations": [], "tool_calls": [call]}
+    assert f'<tool_call>{{"name": "f", "arguments": {shown}}}</tool_call>' in render(prompts, [*HELLO, turn])
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_past_reasoning_reaches_the_template_under_both_names(prompts, name):
+    template = "{{ messages[0].reasoning }} {{ messages[0].reasoning_content }}"
+    assert render(prompts, [{"role": "assistant", name: "x"}], chat_template=template) == "x x"
+
+
+def test_parts_are_joined_unless_the_template_reads_them(prompts):
+    messages = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
+    reads_parts = "{% set c = messages[0].content %}{{ c if c is string else c | map(attribute='text') | join('+') }}"
+    assert "user\na\nb<|end|>" in render(prompts, messages)
+    assert render(prompts, messages, chat_template=reads_parts) == "a+b"
+
+
+@pytest.mark.parametrize(
+    ("default", "request_options", "thinks"),
+    [
+        ({}, {}, False),
+        ({"enable_thinking": True}, {"chat_template_kwargs": {"unused": 1}}, True),
+        ({"enable_thinking": True}, {"chat_template_kwargs": {"enable_thinking": False}}, False),
+        ({"enable_thinking": True}, {"reasoning_effort": "none"}, False),
+        ({}, {"reasoning_effort": "low"}, True),
+        ({}, {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}, False),
+    ],
+)
+def test_template_variables_take_precedence_in_order(seeded, default, request_options, thinks):
+    prompts = make_frontend(seeded("llama"), default_chat_template_kwargs=default).prompts
+    assert render(prompts, **request_options).endswith("<think>\n") == thinks
+
+
+def test_the_final_message_can_be_continued(prompts):
+    messages = [*HELLO, {"role": "assistant", "content": "the sky is"}]
+    assert render(prompts, messages, add_generation_prompt=False, continue_final_message=True).endswith("the sky is")
+
+
+def test_a_template_can_come_from_a_file_and_a_missing_one_is_named(seeded, tmp_path):
+    (tmp_path / "own.jinja").write_text("Q: {{ messages[0].content }}")
+    assert render(make_frontend(seeded("llama"), chat_template=str(tmp_path / "own.jinja")).prompts) == "Q: Hello"
+    with pytest.raises(StartupError, match="--chat-template"):
+        make_frontend(seeded("llama"), chat_template=str(tmp_path / "gone.jinja"))
+
+
+def test_a_model_without_a_template_says_so(edited):
+    with pytest.raises(RequestError, match="no chat template"):
+        render(make_frontend(edited(tokenizer_config={"chat_template": None})).prompts)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_published_templates_and_tokenizers_give_transformers_ids(shared_models, name):
+    folder = shared_models / "tiny" / name
+    expected, frontend = json.loads((folder / "expected.json").read_text()), make_frontend(folder)
+    assert sorted(frontend.defaults.end_ids) == sorted(expected["eos_token_ids"])
+    for case in expected["tokenizer"]:
+        assert frontend.prompts.token_ids(Prompt(case["text"])) == case["token_ids"]
+        assert b"".join(map(frontend.tokenizer.token_bytes, case["token_ids"])).decode() == case["decoded"]
+    for case in expected["completions"]:
+        assert frontend.prompts.token_ids(Prompt(case["prompt"])) == case["prompt_token_ids"]
+    for case in expected["chats"]:
+        chat = Chat(case["messages"], case["tools"], chat_template_kwargs=case["chat_template_kwargs"])
+        if "template_error" in case:
+            with pytest.raises(RequestError, match=case["template_error"]):
+                frontend.prompts.chat(chat)
+        else:
+            assert frontend.prompts.token_ids(frontend.prompts.chat(chat)) == case["prompt_token_ids"]

@@ -46,7 +46,7 @@ class Programs:
         def pick_for_scoring(hidden: jax.Array, indices: jax.Array) -> jax.Array:
             return jnp.pad(hidden[indices], [(0, most_rows - SCORING_ROWS), (0, 0)])
 
-        self.token_ladder, self.row_ladder = ladders(capacity, model.dtype, device.is_gpu)
+        self.token_ladder, self.row_ladder = ladders(capacity, model, device.is_gpu)
         by_tokens, by_rows = self.token_ladder.sizes, self.row_ladder.sizes
         one_program = device.is_gpu or device.backend.name != "xla"  # Interpreting rehearses what a GPU would run.
         self.forward = ForwardPass(model, capacity, device.backend, by_tokens, shapes, one_program=one_program)

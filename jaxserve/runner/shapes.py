@@ -6,8 +6,11 @@ import dataclasses
 import jax.numpy as jnp
 
 from jaxserve.engine.plan import Capacity
+from jaxserve.models.base import CausalLM
+from jaxserve.models.loading import weight_bytes
 
 SCORING_ROWS = 16  # Prompt logprobs are computed this many positions at a time, which bounds their logits.
+_MILLISECOND_OF_WEIGHTS = 128 << 20  # about the bytes of weights, times tokens, that a CPU multiplies in that time
 
 
 def row_capacity(max_num_seqs: int) -> int:
@@ -27,10 +30,14 @@ class Ladder:
         return self.sizes[bisect.bisect_left(self.sizes, size)]
 
 
-def ladders(capacity: Capacity, dtype: jnp.dtype, is_gpu: bool) -> tuple[Ladder, Ladder]:
+def ladders(capacity: Capacity, model: CausalLM, is_gpu: bool) -> tuple[Ladder, Ladder]:
     """The sizes for a step's tokens, and for its sampled rows."""
-    # On CPU, XLA's 16-bit product with a single row is ten times slower than with two.
-    smallest = 1 if is_gpu or dtype == jnp.float32 else 2
+    smallest = 1
+    if not is_gpu:
+        # XLA's 16-bit product with a single row is ten times slower than with two.
+        smallest = 1 if model.dtype == jnp.float32 else 2
+        # Each size takes seconds to compile, which is not worth it to shorten a step of under a millisecond.
+        smallest = max(smallest, min(SCORING_ROWS, _MILLISECOND_OF_WEIGHTS // weight_bytes(model)))
     return (
         Ladder.doubling(smallest, capacity.max_num_batched_tokens),
         Ladder.doubling(smallest, row_capacity(capacity.max_num_seqs)),

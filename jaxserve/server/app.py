@@ -66,11 +66,15 @@ def _check_key(request: Request, api_keys: Sequence[str]) -> None:
 
 
 def _chat(service: Service, request: Request, raw: bytes) -> Response:
-    return ChatGeneration(service, ChatBody.parse(raw)).respond(request.headers)
+    body = ChatBody.parse(raw)
+    with body.errors_in_its_own_words():
+        return ChatGeneration(service, body).respond(request.headers)
 
 
 def _complete(service: Service, request: Request, raw: bytes) -> Response:
-    return CompletionGeneration(service, CompletionBody.parse(raw)).respond(request.headers)
+    body = CompletionBody.parse(raw)
+    with body.errors_in_its_own_words():
+        return CompletionGeneration(service, body).respond(request.headers)
 
 
 def _models(service: Service, request: Request, raw: bytes) -> Response:

@@ -1,6 +1,8 @@
 """Request bodies. A field is honoured, is metadata that cannot change the answer, or is refused by name."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
 
 import pydantic
@@ -131,6 +133,17 @@ class GenerationBody(Body):
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @contextlib.contextmanager
+    def errors_in_its_own_words(self) -> Iterator[None]:
+        """The layers below know the limit on a reply only as `max_tokens`."""
+        try:
+            yield
+        except RequestError as error:
+            if error.param == "max_tokens" and self.max_completion_tokens is not None:
+                name = "max_completion_tokens"
+                raise RequestError(str(error).replace("max_tokens", name), name) from None
+            raise
 
     def sampling_params(self, **replaced: Any) -> SamplingParams:
         if self.stream_options and not self.stream:

@@ -33,7 +33,9 @@ class Defaults:
     end_ids: frozenset[int]
 
     @classmethod
-    def load(cls, config: EngineConfig, checkpoint: Checkpoint, tokenizer_eos: int | None) -> "Defaults":
+    def load(
+        cls, config: EngineConfig, checkpoint: Checkpoint, model: dict[str, Any], tokenizer_eos: int | None
+    ) -> "Defaults":
         own = read_json(checkpoint.folder / _FILE) if (checkpoint.folder / _FILE).exists() else {}
         chosen = config.generation_config not in ("auto", "vllm")
         if chosen:
@@ -53,7 +55,6 @@ class Defaults:
         except RequestError as error:
             raise StartupError(f"A default in {_FILE} or --override-generation-config is invalid: {error}") from None
 
-        model = checkpoint.model_config(config.hf_overrides)
         named = [source.get("eos_token_id") for source in (model, model.get("text_config") or {}, own, file, override)]
         end_ids = [token for ids in (tokenizer_eos, *named) for token in (ids if isinstance(ids, list) else [ids])]
         return cls(

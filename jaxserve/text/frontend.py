@@ -21,9 +21,10 @@ class Frontend:
     limits: Limits  # Set once the engine has started; the tokenizer loads meanwhile.
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        model_config = checkpoint.model_config(config.hf_overrides)
         source = find_checkpoint(config.tokenizer, None, config.download_dir) if config.tokenizer else checkpoint
         self.tokenizer = Tokenizer(source)
-        self.defaults = Defaults.load(config, checkpoint, self.tokenizer.eos_id)
+        self.defaults = Defaults.load(config, checkpoint, model_config, self.tokenizer.eos_id)
         self.prompts = PromptBuilder(config, self.tokenizer, self.defaults.end_ids)
         self._max_logprobs = config.max_logprobs
         self._ids = itertools.count()
@@ -104,7 +105,7 @@ class Frontend:
         if not params.ignore_eos:
             end_ids |= {token for token in self.defaults.end_ids if 0 <= token < vocab_size}
         bias = params.logit_bias or {}
-        biases = (min(max(float(value), -100), 100) for value in bias.values())
+        biases = (min(max(value, -100), 100) for value in bias.values())
         allowed = tuple(self.check_ids(params.allowed_token_ids or (), "allowed_token_ids"))
         phrases = {
             tuple(self.check_ids(self.tokenizer.encode(space + word.lstrip()), "bad_words"))

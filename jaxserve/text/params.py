@@ -80,7 +80,7 @@ def _integer(low: float, high: float = math.inf) -> Check:
 
 
 def _number(low: float, high: float) -> Check:
-    return lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool) and low <= float(value) <= high
+    return lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool) and low <= value <= high  # type: ignore[operator]
 
 
 def _list_of(check: Check) -> Check:

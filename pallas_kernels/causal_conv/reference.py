@@ -1,0 +1,21 @@
+"""The causal convolution, one token at a time: the truth for tests, too slow to serve with."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.paged_attention import RaggedBatch
+
+
+def causal_conv(x: Array, weight: Array, state: Array, batch: RaggedBatch) -> tuple[Array, Array]:
+    def step(token: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        out, state = carry
+        sequence = jnp.searchsorted(batch.query_starts[1:-1], token, side="right")
+        position = batch.kv_lengths[sequence] - (batch.query_starts[sequence + 1] - token)
+        slot = batch.table_rows[sequence]
+
+        window = jnp.vstack([jnp.where(position == 0, 0, state[slot]), x[token].astype(jnp.float32)])  # [W, C]
+        result = jax.nn.silu((window * weight.T.astype(jnp.float32)).sum(0))
+        return out.at[token].set(result.astype(x.dtype)), state.at[slot].set(window[1:])
+
+    return jax.lax.fori_loop(0, batch.query_starts[-1], step, (jnp.zeros_like(x), state))

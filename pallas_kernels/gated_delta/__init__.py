@@ -1,0 +1,56 @@
+"""The gated delta rule, for prefills and decodes mixed in one flat batch.
+
+Axes: Hk key heads of size K, Hv value heads of size V, R state slots. With q and k of unit length and q scaled by
+`K**-0.5`, each token does this to each value head's state S [K, V]:
+
+    S *= exp(-exp(a_log) * softplus(a + dt_bias));  S += outer(k, sigmoid(b) * (v - k @ S));  out = q @ S
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.gated_delta import xla
+from pallas_kernels.paged_attention import RaggedBatch
+
+__all__ = ["gated_delta"]
+
+
+def gated_delta(
+    qkv: Array,  # [T, 2 * Hk * K + Hv * V]: all q, all k, then all v; value head h uses key head h // (Hv // Hk)
+    a: Array,  # [T, Hv] float32
+    b: Array,  # [T, Hv] float32
+    a_log: Array,  # [Hv] float32
+    dt_bias: Array,  # [Hv] float32
+    state: Array,  # [R, Hv, K, V] float32
+    batch: RaggedBatch,
+    *,
+    backend: Backend,
+) -> tuple[Array, Array]:  # [T, Hv, V] in qkv's dtype, and the state
+    """Sequence s continues from slot `table_rows[s]`, or from zeros if this step holds all of its tokens.
+
+    The state is updated in place when the caller's jit donates it. Padding sequences touch no slot, and the rows of
+    padding tokens are unspecified.
+    """
+    _check(qkv, a, b, a_log, dt_bias, state)
+    if backend.name == "xla":
+        return xla.gated_delta(qkv, a, b, a_log, dt_bias, state, batch)
+    from pallas_kernels.gated_delta import triton  # Triton is optional, so it is imported on first use.
+
+    return triton.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, backend=backend)
+
+
+def _check(qkv: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array) -> None:
+    (tokens, width), (_, heads, key_dim, value_dim) = qkv.shape, state.shape
+    key_heads, rest = divmod(width - heads * value_dim, 2 * key_dim)
+    if rest or key_heads < 1 or heads % key_heads:
+        raise ValueError(f"qkv of shape {qkv.shape} does not fit a state of shape {state.shape}")
+    for name, array, shape in (
+        ("a", a, (tokens, heads)),
+        ("b", b, (tokens, heads)),
+        ("a_log", a_log, (heads,)),
+        ("dt_bias", dt_bias, (heads,)),
+        ("the state", state, state.shape),
+    ):
+        if array.shape != shape or array.dtype != jnp.float32:
+            raise ValueError(f"{name} must be float32 of shape {shape}, not {array.dtype} of shape {array.shape}")

@@ -1,0 +1,113 @@
+"""The gated delta rule in plain XLA, at a cost that follows the live tokens and sequences: the CPU path.
+
+A loop visits chunks of Q tokens of one sequence and advances that sequence's slot in place. With G the running sum of
+the log decays and D[i, j] = exp(G[i] - G[j]) for j <= i, a chunk does at once what its tokens would do in turn:
+
+    U = inverse(I + strictly_lower(beta * (k @ k.T) * D)) @ (beta * (v - exp(G) * k @ S))
+    out = exp(G) * q @ S + ((q @ k.T) * D) @ U
+    S = exp(G[-1]) * S + (D[-1] * k).T @ U
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels.gated_delta.reference import NORM_EPSILON
+from pallas_kernels.paged_attention import RaggedBatch
+from pallas_kernels.paged_attention.plan import list_tiles
+
+CHUNK_TOKENS = 32
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
+_slice = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+_update = functools.partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
+
+
+def gated_delta(
+    qkv: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array, batch: RaggedBatch
+) -> tuple[Array, Array]:
+    tokens, (_, heads, key_dim, value_dim) = len(qkv), state.shape
+    chunk_width = min(tokens, CHUNK_TOKENS)
+    qk, values = jnp.split(qkv.astype(jnp.float32), [qkv.shape[1] - heads * value_dim], axis=1)
+    qk = qk.reshape(tokens, 2, -1, key_dim)
+    qk *= lax.rsqrt((qk * qk).sum(3, keepdims=True) + NORM_EPSILON)
+    gates = jnp.stack([-jnp.exp(a_log) * jax.nn.softplus(a + dt_bias), jax.nn.sigmoid(b)], axis=1)
+    # A sequence's last chunk runs over into the rows that follow. Chunks go in order and decodes go last, so the owners
+    # of those rows overwrite them; the spare rows keep the very last chunk in bounds.
+    inputs = [
+        jnp.pad(array, [(0, chunk_width - 1)] + [(0, 0)] * (array.ndim - 1))
+        for array in (qk, values.reshape(tokens, heads, value_dim), gates)
+    ]
+
+    def advance(carry: tuple[Array, Array], shortest: int, longest: int, width: int) -> tuple[Array, Array]:
+        tiles, count = list_tiles(
+            batch, tokens=tokens, shortest=shortest, longest=longest, rows=width, group=1, window=None
+        )
+        table = jnp.stack([tiles.first_row, tiles.end_row, tiles.first_row + tiles.shift, tiles.table_row], axis=1)
+
+        def visit(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            out, state = carry
+            first, end, position, slot = _slice(table, index, 1)[0]
+            rows = [_slice(array, first, width) for array in inputs]
+            if width > 1:  # Rows of zeros leave the state as it is, and hide a neighbour's NaN.
+                live = jnp.arange(width) < end - first
+                rows = [jnp.where(jnp.expand_dims(live, range(1, array.ndim)), array, 0) for array in rows]
+            memory = jnp.where(position == 0, 0, _slice(state, slot, 1)[0])
+            result, memory = (_chunk if width > 1 else _token)(memory, *rows)
+            return _update(out, result, first), _update(state, memory[None], slot)
+
+        return lax.fori_loop(0, count, visit, carry)
+
+    carry = jnp.zeros_like(inputs[1]), state
+    if tokens > 1:
+        carry = advance(carry, 2, tokens, chunk_width)
+    out, state = advance(carry, 1, 1, 1)
+    return (out[:tokens] * key_dim**-0.5).astype(qkv.dtype), state
+
+
+def _token(memory: Array, qk: Array, values: Array, gates: Array) -> tuple[Array, Array]:
+    """`_chunk` for Q = 1, with one pass over the state to read it and one to update it."""
+    qk = qk[0].swapaxes(0, 1).repeat(len(memory) // qk.shape[2], axis=0)  # [Hv, 2, K]
+    decay, beta = jnp.exp(gates[0, 0, :, None]), gates[0, 1, :, None]
+    recalled = _einsum("hxk,hkv->hxv", qk, memory)
+    update = beta * (values[0] - decay * recalled[:, 1])
+    out = decay * recalled[:, 0] + (qk[:, 0] * qk[:, 1]).sum(1, keepdims=True) * update
+    return out[None], decay[:, :, None] * memory + qk[:, 1, :, None] * update[:, None, :]
+
+
+def _chunk(memory: Array, qk: Array, values: Array, gates: Array) -> tuple[Array, Array]:
+    """[Hv, K, V], [Q, 2, Hk, K], [Q, Hv, V] and [Q, 2, Hv] to the results [Q, Hv, V] and the new state."""
+    width, heads, _ = values.shape
+    qk = qk.transpose(2, 1, 0, 3).repeat(heads // qk.shape[2], axis=0).reshape(heads, 2 * width, -1)  # [Hv, 2 * Q, K]
+    keys, (log_decay, beta) = qk[:, width:], gates.transpose(1, 2, 0)[..., None]  # The gates are [Hv, Q, 1].
+
+    # Each span of log decays is summed by itself: after a strong decay, a difference of running sums has few digits.
+    spans = np.tri(width)[:, None, :] * np.tri(width, width + 1).T  # [i, j, m]: j <= m <= i
+    decays = jnp.exp(_einsum("hm,ijm->hij", log_decay[..., 0], spans.astype(np.float32)))
+    from_start, between = decays[:, :, :1], jnp.where(np.tri(width, dtype=bool), decays[:, :, 1:], 0)
+
+    scores, recalled = _einsum("hik,hjk->hij", qk, keys), _einsum("hik,hkv->hiv", qk, memory)
+    inverse = _invert_unit_lower(beta * scores[:, width:] * between)
+    updates = _einsum("hij,hjv->hiv", inverse, beta * (values.swapaxes(0, 1) - from_start * recalled[:, width:]))
+    out = from_start * recalled[:, :width] + _einsum("hij,hjv->hiv", scores[:, :width] * between, updates)
+    added = _einsum("hki,hiv->hkv", keys.swapaxes(1, 2) * between[:, -1:], updates)
+    return out.swapaxes(0, 1), from_start[:, -1:] * memory + added
+
+
+def _invert_unit_lower(matrix: Array) -> Array:
+    """The inverse of I + strictly_lower(matrix), by joining inverted diagonal blocks in pairs.
+
+    Every term is bounded by 1. A product of powers of the matrix would cancel ruinously when keys repeat.
+    """
+    index = np.arange(matrix.shape[1], dtype=np.int32)
+    apart = np.tril(index[:, None] ^ index)  # Its highest bit is the level at which i and j first share a block.
+
+    def join(level: Array, inverse: Array) -> Array:
+        corners = jnp.where(apart >> level == 1, matrix, 0)
+        return inverse - _einsum("hij,hjk->hik", _einsum("hij,hjk->hik", inverse, corners), inverse)
+
+    pairs = jnp.eye(len(index)) - jnp.where(apart == 1, matrix, 0)
+    return lax.fori_loop(1, (len(index) - 1).bit_length(), join, pairs)

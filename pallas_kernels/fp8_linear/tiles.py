@@ -1,0 +1,52 @@
+"""Tile sizes of the Triton matrix products, the experts' too. They fit each GPU's resources; none has been timed."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.launch import next_power_of_two
+
+
+class Tile(NamedTuple):
+    tokens: int
+    outputs: int  # rows of the weight; 64 or more use wgmma on sm_90 and tcgen05 on sm_100
+    depth: int  # inputs per turn of the loop
+    warps: int
+    stages: int
+
+
+def _tiles(*rows: tuple[int, int, int, int, int]) -> tuple[Tile, ...]:
+    return tuple(Tile(*row) for row in rows)
+
+
+# By compute capability, then from the fewest tokens to the most. FP8 needs a second accumulator, for the scales.
+FP8 = {
+    80: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 128, 8, 3), (128, 64, 64, 8, 4)),
+    90: _tiles((16, 64, 128, 4, 5), (32, 64, 128, 4, 4), (64, 128, 128, 8, 4), (128, 128, 128, 8, 4)),
+    100: _tiles((16, 64, 128, 4, 5), (32, 64, 128, 4, 4), (64, 128, 128, 8, 4), (128, 128, 128, 8, 3)),
+    120: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 128, 8, 3), (128, 64, 64, 8, 4)),
+}
+SIXTEEN_BIT = {
+    80: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 3), (64, 128, 64, 4, 4), (128, 128, 64, 8, 3)),
+    90: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 64, 4, 4), (128, 256, 64, 8, 4)),
+    100: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 64, 4, 4), (128, 256, 64, 8, 4)),
+    120: _tiles((16, 64, 128, 4, 3), (32, 64, 128, 4, 3), (64, 128, 64, 4, 3), (128, 128, 64, 8, 3)),
+}
+# Exact float32 cannot use tensor cores, so small tiles serve every GPU.
+FLOAT32 = _tiles((16, 64, 32, 4, 2), (64, 64, 32, 8, 2))
+
+
+def choose_tile(backend: Backend, x: Array, tokens: int, block: tuple[int, int] | None) -> Tile:
+    """The tile for about `tokens` rows of `x` to each weight; `block` is None unless that is FP8.
+
+    A GPU with no table of its own takes sm_120's, which needs the least shared memory.
+    """
+    table = FP8 if block else SIXTEEN_BIT
+    tiles = table.get(backend.capability, table[120])
+    # The interpreter keeps the 16-bit tiles in float32, so that exact tests cover the tiles that serve real traffic.
+    if x.dtype.itemsize == 4 and backend.name != "interpret":
+        tiles = FLOAT32
+    tile = next((tile for tile in tiles if tile.tokens >= tokens), tiles[-1])
+    depth = min(tile.depth, max(next_power_of_two(x.shape[1]), 16))
+    return tile._replace(depth=min(depth, block[1]) if block else depth)  # A turn has one scale for each output.

@@ -1,0 +1,102 @@
+"""The Triton source of the FP8 linear layer, and the inner product that the experts' kernels share with it."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def fp8_linear_kernel(
+    x,  # [T, INPUTS]
+    weight,  # [OUTPUTS, INPUTS]
+    scales,
+    out,  # [SPLITS, T, OUTPUTS]
+    T: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    HAS_E4M3: tl.constexpr,
+) -> None:
+    """One program computes one tile of tokens and outputs, over one of SPLITS equal parts of the inputs."""
+    split = tl.program_id(2) % SPLITS
+    token = (tl.program_id(2) // SPLITS * GROUP + tl.program_id(0)) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    output = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    result = product(
+        x, token, token < T, weight, scales, 0, output, split,
+        OUTPUTS, INPUTS, SPLITS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, HAS_E4M3,
+    )  # fmt: skip
+    store_tile(out, split * T + token, token < T, output, result, OUTPUTS)
+
+
+@triton.jit
+def product(
+    x,  # [any, INPUTS]
+    x_row: tl.tensor,  # [tokens]
+    live: tl.tensor,  # [tokens] bool: the others count as zeros
+    weight,  # [matrices, OUTPUTS, INPUTS]
+    scales,
+    matrix,
+    output: tl.tensor,  # [outputs]: those from OUTPUTS on give no meaningful result
+    split,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,  # 0 for a weight that is not FP8
+    BLOCK_COLUMNS: tl.constexpr,
+    HAS_E4M3: tl.constexpr,
+) -> tl.tensor:
+    """Rows of `x` times rows of one matrix, as float32 [tokens, outputs].
+
+    The weight is the left operand. wgmma takes only that one from registers, which is where FP8 is decoded, and needs
+    64 rows of it, which a decode step's tokens would not fill.
+    """
+    TURNS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH // SPLITS
+    output, lane = tl.minimum(output, OUTPUTS - 1), tl.arange(0, DEPTH)
+    x_at = x + (x_row.to(tl.int64) * INPUTS)[None, :] + lane[:, None]
+    # All the experts together outgrow 2**31 elements.
+    weight_at = weight + ((matrix * OUTPUTS + output).to(tl.int64) * INPUTS)[:, None] + lane[None, :]
+    if BLOCK_ROWS:
+        scale_row = matrix * ((OUTPUTS + BLOCK_ROWS - 1) // BLOCK_ROWS) + output // BLOCK_ROWS
+        scale_at = scales + scale_row * ((INPUTS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS)
+    acc = tl.full([output.shape[0], x_row.shape[0]], 0.0, tl.float32)
+    for turn in range(TURNS):
+        first = (split * TURNS + turn) * DEPTH
+        if INPUTS % DEPTH:
+            inside = first + lane < INPUTS
+            values = tl.load(weight_at + first, mask=inside[None, :], other=0)
+            inputs = tl.load(x_at + first, mask=inside[:, None] & live[None, :], other=0.0)
+        else:
+            values = tl.load(weight_at + first)
+            inputs = tl.load(x_at + first, mask=live[None, :], other=0.0)
+        if BLOCK_ROWS:
+            # Every code is exact in 16 bits. Its scale is not, so it multiplies each turn's float32 product.
+            part = tl.dot(_decode(values, HAS_E4M3).to(inputs.dtype), inputs, input_precision="ieee")
+            acc += part * tl.load(scale_at + first // BLOCK_COLUMNS)[:, None]
+        else:
+            acc = tl.dot(values, inputs, acc, input_precision="ieee")  # The default is TF32.
+    return tl.trans(acc)
+
+
+@triton.jit
+def store_tile(out, row: tl.tensor, live: tl.tensor, column: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Store the live rows of `values` in `out` [any, WIDTH]."""
+    at = out + (row.to(tl.int64) * WIDTH)[:, None] + column[None, :]
+    tl.store(at, values.to(out.dtype.element_ty), mask=live[:, None] & (column < WIDTH)[None, :])
+
+
+@triton.jit
+def _decode(codes: tl.tensor, HAS_E4M3: tl.constexpr) -> tl.tensor:
+    """The values of finite e4m3fn codes, in float16."""
+    if HAS_E4M3:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        # Sign, exponent and mantissa move to their places in a float16, whose exponent's bias is 8 more.
+        bits = codes.to(tl.uint16)
+        values = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
+    return values

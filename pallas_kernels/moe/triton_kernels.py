@@ -1,0 +1,141 @@
+"""The Triton source of routing, the sort by expert, and the experts' products."""
+
+import triton
+import triton.language as tl
+
+from pallas_kernels.fp8_linear.triton_kernels import product, store_tile
+
+
+@triton.jit
+def route_kernel(
+    logits,  # [T, E]
+    experts,  # [T, K]
+    weights,  # [T, K]
+    T: tl.constexpr,
+    E: tl.constexpr,
+    K: tl.constexpr,
+    PADDED_E: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+) -> None:
+    """One program routes ROWS tokens."""
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    expert, choice = tl.arange(0, PADDED_E)[None, :], tl.arange(0, PADDED_K)[None, :]
+    scores = tl.load(logits + tl.minimum(token, T - 1) * E + expert, mask=expert < E, other=float("-inf"))
+    odds = tl.exp(scores - tl.max(scores, 1)[:, None])
+    total = tl.sum(odds, 1)[:, None]  # A NaN reaches the weights through this, and is kept out of the choosing.
+    odds = tl.where(odds > 0, odds, 0.0)
+
+    chosen, chosen_odds = tl.full([ROWS, PADDED_K], 0, tl.int32), tl.full([ROWS, PADDED_K], 0.0, tl.float32)
+    for rank in range(K):
+        best = tl.max(odds, 1)[:, None]
+        winner = tl.min(tl.where(odds == best, expert, PADDED_E), 1)[:, None]
+        chosen, chosen_odds = tl.where(choice == rank, winner, chosen), tl.where(choice == rank, best, chosen_odds)
+        odds = tl.where(expert == winner, -1.0, odds)
+    shares = chosen_odds / total
+    if RENORMALIZE:
+        shares /= tl.sum(shares, 1)[:, None]
+    tl.store(experts + token * K + choice, chosen, mask=(token < T) & (choice < K))
+    tl.store(weights + token * K + choice, shares, mask=(token < T) & (choice < K))
+
+
+@triton.jit
+def sort_kernel(
+    experts,  # [P]
+    live_tokens,  # [1]
+    order,  # [P]
+    tiles,  # [TILES, 3]: expert, begin and end in `order`; begin >= end in a spare tile
+    E: tl.constexpr,
+    K: tl.constexpr,
+    TILES: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+) -> None:
+    """One program lists one expert's pairs and tiles. It counts the lower experts' pairs itself, so none waits."""
+    expert, pairs, lane = tl.program_id(0), tl.load(live_tokens) * K, tl.arange(0, ELEMENTS)
+    lower = tl.full([ELEMENTS], 0, tl.int32)
+    for first in range(0, pairs, ELEMENTS):
+        lower += (tl.load(experts + first + lane, mask=first + lane < pairs, other=E) < expert).to(tl.int32)
+    begin = tl.sum(lower, 0)
+    end = begin
+    for first in range(0, pairs, ELEMENTS):
+        owned = tl.load(experts + first + lane, mask=first + lane < pairs, other=E) == expert
+        tl.store(order + end + tl.cumsum(owned.to(tl.int32), 0) - 1, first + lane, mask=owned)
+        end += tl.sum(owned.to(tl.int32), 0)
+
+    # Each lower expert is allowed one partial tile, which leaves room for all with no need to know their counts.
+    first_tile = begin // TILE_TOKENS + expert
+    end_tile = tl.where(expert == E - 1, TILES, end // TILE_TOKENS + expert + 1)
+    for first in range(first_tile, end_tile, 128):
+        tile = first + tl.arange(0, 128)
+        tl.store(tiles + tile * 3, expert, mask=tile < end_tile)
+        tl.store(tiles + tile * 3 + 1, begin + (tile - first_tile) * TILE_TOKENS, mask=tile < end_tile)
+        tl.store(tiles + tile * 3 + 2, end, mask=tile < end_tile)
+
+
+@triton.jit
+def experts_kernel(
+    x,  # GATED: [T, INPUTS]; otherwise [P, INPUTS]
+    weight,  # [E, OUTPUTS, INPUTS]
+    scales,
+    router_weights,  # [P]
+    choices,  # SORTED: the sort's `order`; otherwise each pair's expert [P]
+    extents,  # SORTED: the sort's `tiles`; otherwise the count of live tokens [1]
+    out,  # GATED: [P, OUTPUTS / 2]; otherwise [P, OUTPUTS]
+    K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    SORTED: tl.constexpr,
+    TILE_PER_PAIR: tl.constexpr,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    HAS_E4M3: tl.constexpr,
+) -> None:
+    """One program takes one tile through TILE_OUTPUTS rows of its expert: of gate and up if GATED, or else of down."""
+    BANDS: tl.constexpr = (OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS
+    tile, band = tl.program_id(0) // BANDS, tl.program_id(0) % BANDS
+    if SORTED:
+        expert, begin, end = (
+            tl.load(extents + tile * 3),
+            tl.load(extents + tile * 3 + 1),
+            tl.load(extents + tile * 3 + 2),
+        )
+        if begin >= end:
+            return
+        place = begin + tl.arange(0, TILE_TOKENS)
+        live = place < end
+        pair = tl.load(choices + place, mask=live, other=0)
+    else:
+        # A tile has a row for every token. There is one tile for each expert or, if that is fewer, for each pair;
+        # then an expert's first pair serves the others too.
+        expert = tl.load(choices + tile) if TILE_PER_PAIR else tile
+        token, choice = tl.arange(0, TILE_TOKENS)[:, None], tl.arange(0, PADDED_K)[None, :]
+        real = (token < tl.load(extents)) & (choice < K)
+        owned = real & (tl.load(choices + token * K + choice, mask=real, other=0) == expert)
+        pair = tl.min(tl.where(owned, token * K + choice, TILE_TOKENS * K), 1)
+        live, first_pair = pair < TILE_TOKENS * K, tl.min(pair, 0)
+        if first_pair != tile if TILE_PER_PAIR else first_pair == TILE_TOKENS * K:
+            return
+
+    output = band * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    # Gate and up take turns, so one product gives both halves of each hidden value.
+    weight_row = output // 2 + output % 2 * (OUTPUTS // 2) if GATED else output
+    result = product(
+        x, pair // K if GATED else pair, live, weight, scales, expert, weight_row, 0,
+        OUTPUTS, INPUTS, 1, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, HAS_E4M3,
+    )  # fmt: skip
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, [TILE_TOKENS, TILE_OUTPUTS // 2, 2]))
+        # (1 + tanh(z)) / 2 is sigmoid(2 z), and the first constant is 2 sqrt(2 / pi).
+        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+        column = band * (TILE_OUTPUTS // 2) + tl.arange(0, TILE_OUTPUTS // 2)
+        store_tile(out, pair, live, column, gate / (1 + tl.exp(-logit)) * up, OUTPUTS // 2)
+    else:
+        store_tile(out, pair, live, output, result * tl.load(router_weights + pair, mask=live)[:, None], OUTPUTS)

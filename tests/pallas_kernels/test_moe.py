@@ -1,0 +1,155 @@
+"""One suite for every backend of routing and of the mixture."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.moe import Experts, fused_moe, reference, route
+from tests.support.moe_cases import (
+    MOE_CASES,
+    ROUTE_CASES,
+    TOLERANCE,
+    dequantized,
+    moe_inputs,
+    relative_error,
+    route_inputs,
+)
+
+XLA = Backend("xla")
+
+
+def run(backend, inputs, options):
+    return np.asarray(jax.jit(functools.partial(fused_moe, **options, backend=backend))(*inputs))
+
+
+def run_reference(inputs, options):
+    return np.asarray(jax.jit(functools.partial(reference.fused_moe, **options))(*inputs[:-1]))
+
+
+@functools.cache
+def solved(name):
+    inputs, options = moe_inputs(**MOE_CASES[name])
+    return inputs, options, run_reference(inputs, options)
+
+
+def numpy_moe(inputs, activation, block):
+    x, experts, weights, *projections, _ = jax.tree.map(np.asarray, inputs)
+    gate_up, down = (dequantized(*each, block) if block else each.weight.astype(float) for each in projections)
+    gate, up = np.split(np.einsum("td,tkfd->tkf", x, gate_up[experts]), 2, axis=2)
+    if activation == "silu":
+        gate = gate / (1 + np.exp(-gate))
+    else:
+        gate = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
+    return np.einsum("tk,tkf,tkdf->td", weights, gate * up, down[experts])
+
+
+@pytest.mark.parametrize("name", ROUTE_CASES)
+def test_routing_matches_numpy(backend, name):
+    """The `xla` backend is the reference."""
+    logits, options = route_inputs(**ROUTE_CASES[name])
+    experts, weights = jax.jit(functools.partial(route, **options, backend=backend))(logits)
+    odds = np.exp(np.asarray(logits, np.float64))
+    expected = np.argsort(-odds, kind="stable")[:, : options["top_k"]]
+    chosen = np.take_along_axis(odds, expected, 1)
+    total = (chosen if options["renormalize"] else odds).sum(1, keepdims=True)
+    np.testing.assert_array_equal(experts, expected.astype(np.int32), strict=True)
+    np.testing.assert_allclose(weights, chosen / total, rtol=TOLERANCE["float32"])
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")  # from NumPy, under the interpreter
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_routing_of_rows_that_are_not_finite(backend, renormalize):
+    logits = np.zeros((4, 6), np.float32)
+    logits[0], logits[1, 4], logits[2, 2], logits[3, :5] = np.nan, np.nan, np.inf, -np.inf
+    experts, weights = jax.jit(functools.partial(route, top_k=3, renormalize=renormalize, backend=backend))(logits)
+    assert all(len(set(row) & set(range(6))) == 3 for row in experts.tolist())
+    np.testing.assert_array_equal(weights, [[np.nan] * 3] * 3 + [[1, 0, 0]])
+
+
+@pytest.mark.parametrize(("activation", "block"), [("silu", (16, 32)), ("gelu_tanh", None)])
+def test_the_reference_matches_numpy(activation, block):
+    inputs, options = moe_inputs(tokens=3, activation=activation, block=block)
+    assert relative_error(run_reference(inputs, options), numpy_moe(inputs, **options)) <= TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("name", MOE_CASES)
+def test_matches_the_reference(backend, name):
+    inputs, options, expected = solved(name)
+    got, live = run(backend, inputs, options), int(inputs.live)
+    assert (got.shape, got.dtype) == (expected.shape, np.float32)
+    assert relative_error(got[:live], expected[:live]) <= TOLERANCE[inputs.x.dtype.name]
+
+
+def test_scales_are_used_as_stored(backend):
+    """Kernels that round scales up to powers of two cost Qwen3.5 about 12 points of GSM8K."""
+    inputs, options = moe_inputs(tokens=2, count=2, dim=256, width=256, block=(128, 128))
+    scales = np.float32([[0.3, 0.7], [1.1, 1.9]])
+    inputs = inputs._replace(
+        x=np.asarray(inputs.x) / 1000,
+        gate_up=Experts(inputs.gate_up.weight, np.tile(scales, (2, 2, 1))),
+        down=Experts(inputs.down.weight, np.tile(scales, (2, 1, 1))),
+    )
+    assert relative_error(run(backend, inputs, options), numpy_moe(inputs, **options)) <= TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("name", ["decodes that share experts", "sorted"])
+def test_a_nan_stays_in_its_token(backend, name):
+    inputs, options, expected = solved(name)
+    x, weights, live = np.array(inputs.x), np.array(inputs.weights), int(inputs.live)
+    x[0] = weights[0] = np.nan
+    got = run(backend, inputs._replace(x=x, weights=weights), options)
+    assert np.isnan(got[0]).all()
+    assert relative_error(got[1:live], expected[1:live]) <= TOLERANCE["float32"]
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", ["decodes that share experts", "sorted", "only padding"])
+def test_kernels_read_each_chosen_expert_once_and_no_other(monkeypatch, name):
+    from pallas_kernels import triton_interpreter
+
+    case = MOE_CASES[name] | {"dim": 64, "width": 64, "live": min(MOE_CASES[name]["live"], 9)}  # Tiles divide these.
+    inputs, options = moe_inputs(**case)
+    reads, stock = np.zeros(len(inputs.down.weight), int), triton_interpreter._Memory._locate
+
+    def locate(*arguments):
+        buffer, flat, index = stock(*arguments)
+        if buffer == "weight":
+            reads[:] += np.bincount(index // (flat.size // len(reads)), minlength=len(reads))
+        return buffer, flat, index
+
+    monkeypatch.setattr(triton_interpreter._Memory, "_locate", locate)
+    run(Backend("interpret"), inputs, options)
+    chosen = np.isin(np.arange(len(reads)), np.asarray(inputs.experts)[: case["live"]])
+    np.testing.assert_array_equal(reads, chosen * 3 * 64 * 64)
+
+
+@pytest.mark.parametrize(("tokens", "stored"), [(1, "bfloat16"), (64, "bfloat16"), (1, "uint8")])
+def test_xla_copies_one_expert_at_a_time(tokens, stored):
+    array, block = jax.ShapeDtypeStruct, (128, 128) if stored == "uint8" else None
+    gate_up, down = (
+        Experts(array((256, rows, columns), stored), block and array((256, rows // 128, columns // 128), "float32"))
+        for rows, columns in [(1024, 2048), (2048, 512)]
+    )
+    choices = array((tokens, 8), "int32"), array((tokens, 8), "float32")
+    layer = jax.jit(functools.partial(fused_moe, activation="silu", block=block, backend=XLA))
+    compiled = layer.lower(array((tokens, 2048), "bfloat16"), *choices, gate_up, down, array((), "int32")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 << 20  # One expert has 12 MiB in float32.
+
+
+def test_misfits_are_refused():
+    inputs, options = moe_inputs(tokens=2, block=(16, 32))
+    for arrays, changes, message in [
+        ({"down": inputs.gate_up}, {}, "do not fit"),
+        ({"weights": inputs.x}, {}, "do not fit"),
+        ({"down": Experts(inputs.down.weight)}, {}, "no scales"),
+        ({}, {"block": None}, "need a block size"),
+        ({}, {"block": (32, 32)}, "needs scales"),
+        ({}, {"activation": "relu"}, "'relu'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fused_moe(*inputs._replace(**arrays), **options | changes, backend=XLA)
+    with pytest.raises(ValueError, match="cannot choose 5 of 4"):
+        route(np.zeros((1, 4), np.float32), 5, renormalize=True, backend=XLA)

@@ -1,0 +1,121 @@
+"""Inputs for the FP8 and MoE kernels. Needs only JAX and NumPy, as `gpu-check` uses it too."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.moe import Experts
+
+# Largest error allowed, as a share of the largest expected value. In 16 bits it is two roundings, each half of a unit
+# in the last place: the hidden values and the output in a mixture, and ours and the reference's in a linear layer.
+TOLERANCE = {"float32": 1e-5, "float16": 2**-10, "bfloat16": 2**-7}
+
+# (experts, chosen, the model's width, an expert's width, activation)
+PUBLISHED_MIXTURES = {
+    "Qwen3.5-35B-A3B": (256, 8, 2048, 512, "silu"),
+    "Qwen3-30B-A3B": (128, 8, 2048, 768, "silu"),
+    "Gemma-4-26B-A4B": (128, 8, 2816, 704, "gelu_tanh"),
+}
+PUBLISHED_LINEARS = [(12288, 2048), (2048, 4096), (1024, 2048)]  # (outputs, inputs)
+
+# Arguments of `linear_inputs`, `route_inputs` and `moe_inputs`. Every backend runs every case.
+LINEAR_CASES = {
+    "one token": {"tokens": 1, "outputs": 256, "inputs": 512, "dtype": "bfloat16"},
+    "ragged blocks": {"tokens": 4, "outputs": 200, "inputs": 208},
+    "narrow shard": {"tokens": 32, "outputs": 48, "inputs": 96, "block": (16, 32), "dtype": "float16"},
+    "a scale per row": {"tokens": 64, "outputs": 37, "inputs": 50, "block": (1, 64)},
+    "prompt": {"tokens": 1100, "outputs": 160, "inputs": 160, "dtype": "bfloat16"},
+}
+ROUTE_CASES = {
+    "one token": {"tokens": 1, "count": 256, "top_k": 8, "renormalize": True},
+    "odd sizes": {"tokens": 300, "count": 6, "top_k": 3, "renormalize": False},
+    "every expert": {"tokens": 8, "count": 4, "top_k": 4, "renormalize": True},
+}
+MOE_CASES = {
+    "one token": {"tokens": 1, "count": 8, "dtype": "bfloat16"},
+    "decodes that share experts": {"tokens": 4, "live": 3, "count": 20, "top_k": 3, "used": 5, "block": (16, 32)},
+    "more pairs than experts": {"tokens": 16, "live": 13, "top_k": 3, "activation": "gelu_tanh", "dtype": "float16"},
+    "only padding": {"tokens": 32, "live": 0},
+    "sorted": {"tokens": 64, "live": 50, "count": 12, "dim": 50, "width": 21, "activation": "gelu_tanh"},
+    "two busy experts": {"tokens": 128, "used": 2, "count": 8, "width": 160, "block": (128, 128), "dtype": "bfloat16"},
+    "prompt": {"tokens": 2048, "live": 1500, "top_k": 3, "dim": 160, "used": 5},
+}
+
+
+class MoeInputs(NamedTuple):
+    x: jax.Array
+    experts: jax.Array
+    weights: jax.Array
+    gate_up: Experts
+    down: Experts
+    live: jax.Array
+
+
+def relative_error(got, expected):
+    """The largest error as a share of the largest expected value; NaN if either holds one."""
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    return np.abs(got - expected).max(initial=0) / np.abs(expected).max(initial=1e-30)
+
+
+def fp8_weight(rng, shape, block):
+    """Codes of every finite kind, and scales that are not powers of two and give outputs of about 1."""
+    *leading, outputs, inputs = shape
+    codes = rng.integers(0, 256, shape, np.uint8)
+    codes[codes & 0x7F == 0x7F] = 0
+    scales = rng.uniform(0.5, 1.5, (*leading, -(-outputs // block[0]), -(-inputs // block[1]))) / (100 * inputs**0.5)
+    return codes, scales.astype(np.float32)
+
+
+def dequantized(codes, scales, block):
+    """The values of codes [..., O, I] in float64, from the format's definition."""
+    codes = np.asarray(codes).astype(int)
+    exponent, mantissa = codes >> 3 & 15, codes & 7
+    size = np.where(exponent, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
+    row, column = np.indices(codes.shape[-2:])
+    return np.where(codes & 128, -size, size) * np.asarray(scales)[..., row // block[0], column // block[1]]
+
+
+def linear_inputs(*, tokens, outputs, inputs, block=(128, 128), dtype="float32"):
+    """The arrays and the options of `fp8_linear`."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((tokens, inputs), np.float32).astype(dtype)
+    return jax.device_put((x, *fp8_weight(rng, (outputs, inputs), block))), {"block": block}
+
+
+def route_inputs(*, tokens, count, top_k, renormalize):
+    """The logits and the options of `route`. Logits are multiples of a half, so many are tied."""
+    logits = np.random.default_rng(0).integers(-8, 8, (tokens, count)).astype(np.float32) / 2 + 100
+    return jnp.asarray(logits), {"top_k": top_k, "renormalize": renormalize}
+
+
+def moe_inputs(
+    *, tokens, live=None, count=6, used=None, top_k=2, dim=96, width=48, activation="silu", block=None, dtype="float32"
+):
+    """The arrays and the options of `fused_moe`. Tokens choose among `used` experts, and padding is NaN.
+
+    Experts that no live token chose are NaN too, and are what the padding chooses.
+    """
+    rng = np.random.default_rng(0)
+    live = tokens if live is None else live
+    order = rng.permutation(count).astype(np.int32)
+    experts = order[rng.random((tokens, used or count)).argsort(1)[:, :top_k]]
+    experts[live:] = order[-top_k:]
+    idle = np.setdiff1d(order, experts[:live])
+    x, weights = rng.standard_normal((tokens, dim), np.float32), rng.random((tokens, top_k), np.float32)
+    x[live:] = weights[live:] = np.nan
+
+    def projection(outputs, inputs):
+        if block:
+            codes, scales = fp8_weight(rng, (count, outputs, inputs), block)
+            scales[idle] = np.nan
+            return Experts(codes, scales)
+        weight = rng.standard_normal((count, outputs, inputs), np.float32)
+        weight *= inputs**-0.5
+        weight[idle] = np.nan
+        return Experts(weight.astype(dtype))
+
+    gate_up, down = projection(2 * width, dim), projection(dim, width)
+    inputs = MoeInputs(x.astype(dtype), experts, weights, gate_up, down, np.int32(live))
+    return jax.device_put(inputs), {"activation": activation, "block": block}

@@ -1,0 +1,30 @@
+"""Tiny checkpoints in the published on-disk formats, made from a seed and bit-identical on every machine.
+
+Their output is nonsense, but it depends on every weight and setting, so `tests/goldens/` can hold what transformers
+gives for them. Run `scripts/record-goldens` after changing a config or a weight here.
+
+To add an architecture, write a module that lists its tensors and has a `SPECS`, and add that below. Each kind of layer
+costs the tests seconds of compiling, so use no more than it takes to show every feature.
+"""
+
+from pathlib import Path
+
+from tests.support.seeded import gemma4, llama, qwen3, qwen3_5
+from tests.support.seeded.files import write_configs, write_weights
+from tests.support.seeded.spec import VOCAB_SIZE
+from tests.support.seeded.tensors import draw, random_bits
+from tests.support.seeded.tokenizer import write_tokenizer
+
+__all__ = ["ARCHITECTURES", "SPECS", "VOCAB_SIZE", "make_checkpoint", "random_bits"]
+
+SPECS = llama.SPECS | qwen3.SPECS | qwen3_5.SPECS | gemma4.SPECS
+ARCHITECTURES = tuple(SPECS)
+
+
+def make_checkpoint(name: str, directory: str | Path) -> Path:
+    """Write the checkpoint `name` into `directory`, which is created if need be, and return that folder."""
+    spec, folder = SPECS[name], Path(directory)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_configs(folder, spec, write_tokenizer(folder, spec.tokens))
+    write_weights(folder, spec, {tensor.name: draw(name, tensor) for tensor in spec.tensors(spec.config)})
+    return folder

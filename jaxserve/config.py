@@ -28,10 +28,11 @@ class EngineConfig:
     download_dir: str | None = option(None, "where hub files are kept, instead of the Hugging Face cache")
     load_format: Literal["auto", "safetensors", "dummy"] = option("auto", "dummy makes random weights, to benchmark")
     ignore_weights: list[str] = option([], "globs of checkpoint tensors to skip that the model has no place for")
-    hf_overrides: JsonObject = option({}, "keys that replace those of config.json")
+    hf_overrides: JsonObject = option({}, "keys that are merged into config.json")
     dtype: Literal["auto", "bfloat16", "float16", "float32", "half", "float"] = option(
         "auto", "the type of weights and caches; auto is the checkpoint's"
     )
+    quantization: Literal["fp8"] | None = option(None, "read from the checkpoint; giving it only checks that")
     kernels: Literal["auto", "xla", "triton", "interpret"] = option(
         "auto", "auto is triton on a GPU and xla on CPU; interpret runs the Triton source on CPU, slowly"
     )

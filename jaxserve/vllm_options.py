@@ -37,7 +37,6 @@ NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "master_port": (int,),
     "enable_prefix_caching": (bool, False),
     "speculative_config": (JsonObject,),
-    "quantization": (str,),
     "kv_cache_dtype": (str, "auto"),
     "cpu_offload_gb": (float, 0),
     "tokenizer_mode": (str, "auto", "hf"),

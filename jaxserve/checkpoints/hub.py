@@ -41,10 +41,10 @@ class Checkpoint:
         if not path.exists():
             raise StartupError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint.")
         config = read_json(path)
-        for key, value in overrides.items():
-            is_nested_config = key.endswith("_config") and isinstance(config.get(key), dict) and isinstance(value, dict)
-            config[key] = config[key] | value if is_nested_config else value
-        return config
+        if isinstance(config.get("text_config"), dict):  # Or the nested key would win, and the override do nothing.
+            inner = {key: value for key, value in overrides.items() if key in config["text_config"]}
+            config = _merged(config, {"text_config": inner})
+        return _merged(config, overrides)
 
 
 def find_checkpoint(name: str, revision: str | None = None, download_dir: str | None = None) -> Checkpoint:
@@ -72,6 +72,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
+
+
+def _merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Key by key at every depth, so that setting YaRN's keys does not lose `rope_theta`."""
+    return base | {
+        key: _merged(base[key], value) if isinstance(base.get(key), dict) and isinstance(value, dict) else value
+        for key, value in changes.items()
+    }
 
 
 def _download(name: str, revision: str | None, download_dir: str | None, patterns: list[str]) -> Path:

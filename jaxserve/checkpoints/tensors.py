@@ -1,15 +1,22 @@
-"""A checkpoint's safetensors files, read one tensor at a time."""
+"""A checkpoint's safetensors files, read one tensor at a time.
 
+The library checks each file. Reading is done here, since it gives NumPy no FP8 and no place in the file.
+"""
+
+import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16, which safetensors asks for)
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxserve.checkpoints.hub import Checkpoint, read_json
 from jaxserve.errors import StartupError
 
+FP8 = "F8_E4M3"
+_NUMPY_TYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, FP8: np.uint8}
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 
@@ -22,19 +29,20 @@ class TensorFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
         names = _file_names(checkpoint)
         checkpoint.fetch(names)
-        self._files: dict[str, Any] = {}  # by tensor name
+        self._places: dict[str, tuple[Path, int]] = {}
         self.layout: dict[str, TensorInfo] = {}
         for path in (checkpoint.folder / name for name in names):
-            file = _open(path)
-            for tensor in file.offset_keys():
+            header, start = _read_header(path)
+            for tensor, entry in header.items():
                 if tensor in self.layout:
                     raise StartupError(f"The tensor {tensor} is stored twice: in {path} and in an earlier file.")
-                view = file.get_slice(tensor)
-                self._files[tensor] = file
-                self.layout[tensor] = TensorInfo(tuple(view.get_shape()), view.get_dtype())
+                self._places[tensor] = path, start + entry["data_offsets"][0]
+                self.layout[tensor] = TensorInfo(tuple(entry["shape"]), entry["dtype"])
 
     def read(self, name: str) -> np.ndarray:
-        return self._files[name].get_tensor(name)
+        """FP8 comes as its bits. Nothing is mapped: a mapping would keep every page that was read resident."""
+        (path, offset), (shape, dtype) = self._places[name], self.layout[name]
+        return np.fromfile(path, _NUMPY_TYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
 
 
 def _file_names(checkpoint: Checkpoint) -> list[str]:
@@ -51,15 +59,20 @@ def _file_names(checkpoint: Checkpoint) -> list[str]:
     return names
 
 
-def _open(path: Path) -> Any:
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry, and where the data starts."""
     if not path.exists():
         raise StartupError(f"The weights file {path} is missing. Only safetensors weights can be loaded.")
     try:
-        return safe_open(path, "numpy", backend="pread")  # A mapping would keep every page that was read resident.
+        with path.open("rb") as file:
+            start = file.read(8)
+            if start == b"version ":
+                raise StartupError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+            with safe_open(path, "numpy"):
+                header = json.loads(file.read(int.from_bytes(start, "little")))
+            header.pop("__metadata__", None)
+            return header, file.tell()
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error}.") from None
     except SafetensorError as error:
-        with path.open("rb") as file:
-            if file.read(64).startswith(b"version https://git-lfs"):
-                raise StartupError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from None
         raise StartupError(f"The weights file {path} is truncated or damaged ({error}). Download it again.") from None

@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self.pools = [PagePool(layout, capacity.page_size) for layout in capacity.pools]
         self.free_slots = list(reversed(range(capacity.max_num_seqs)))
         self.running: list[Sequence] = []
@@ -42,7 +42,7 @@ class Scheduler:
             self._evict(sequence)
 
     def schedule(self) -> Step | None:
-        draft = _Draft(budget=self._capacity.max_num_batched_tokens)
+        draft = _Draft(budget=self.capacity.max_num_batched_tokens)
         preemptions = self.preemptions
         for sequence in self.running:  # Preemption shortens the list from its end.
             count = min(sequence.uncomputed, draft.budget)
@@ -73,7 +73,7 @@ class Scheduler:
 
     def _could_finish_prefill(self, sequence: Sequence) -> bool:
         """Starting a prompt that has no room to end would only get it preempted, over and over."""
-        chunk, page_size = self._capacity.max_num_batched_tokens, self._capacity.page_size
+        chunk, page_size = self.capacity.max_num_batched_tokens, self.capacity.page_size
         return all(
             pages_at_peak(len(sequence.tokens), pool.layout.window, chunk, page_size) <= len(pool.free)
             for pool in self.pools

@@ -1,59 +1,69 @@
+import dataclasses
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxserve.errors import StartupError
 from jaxserve.layers.cache import PagedCache, StepContext
 from jaxserve.layers.linear import Linear
-from jaxserve.layers.norm import RMSNorm
+from jaxserve.layers.norm import NormStyle, RMSNorm, rms
 from jaxserve.layers.rotary import Rotation
 from pallas_kernels.kv_write import write_kv
 from pallas_kernels.paged_attention import paged_attention
 
 
-class Attention(nnx.Module):
-    """Causal attention with grouped heads, over a paged cache. `qk_norm_eps` turns on a norm over each head."""
+@dataclasses.dataclass(frozen=True)
+class AttentionStyle:
+    heads: int
+    cache: PagedCache
+    bias: bool = False
+    qk_norm: NormStyle | None = None  # over each head, before the rotation
+    v_norm_eps: float | None = None  # a norm with no weight
+    gated: bool = False  # Each query is followed by a gate on that head's result.
+    scale: float | None = None  # head_dim ** -0.5 unless given
+    # With "k" the values are projected as the keys are. With "" the layer reads a cache that an earlier one wrote.
+    projects: Literal["kv", "k", ""] = "kv"
 
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        cache: PagedCache,
-        dtype: DTypeLike,
-        *,
-        bias: bool = False,
-        qk_norm_eps: float | None = None,
-    ) -> None:
-        kv_heads, head_dim = cache.kv_heads, cache.head_dim
-        self.cache = cache
+
+class Attention(nnx.Module):
+    """Causal attention with grouped heads, over a paged cache."""
+
+    def __init__(self, width: int, style: AttentionStyle, dtype: DTypeLike) -> None:
+        heads, kv_heads, head_dim = style.heads, style.cache.kv_heads, style.cache.head_dim
+        if heads % kv_heads:
+            raise StartupError(f"config.json has {heads} attention heads, which {kv_heads} KV heads do not divide.")
+        self.style, self.cache = style, style.cache
+        parts = {"q_proj": heads * head_dim * (1 + style.gated)}
+        parts |= {f"{letter}_proj": kv_heads * head_dim for letter in style.projects}
+        self.projected_width = sum(parts.values())
         # Each KV head sits beside the queries that read it, so that splitting one axis shards all three.
-        self.qkv = Linear(
-            {"q_proj": heads * head_dim, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim},
-            width,
-            ("kv_heads", "embed"),
-            dtype,
-            bias=bias,
-            groups=kv_heads,
-        )
-        self.out = Linear({"o_proj": width}, heads * head_dim, ("embed", "heads"), dtype, bias=bias)
-        self.q_norm = None if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps, dtype)
-        self.k_norm = None if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps, dtype)
+        self.qkv = Linear(parts, width, ("kv_heads", "embed"), dtype, bias=style.bias, groups=kv_heads)
+        self.out = Linear({"o_proj": width}, heads * head_dim, ("embed", "heads"), dtype, bias=style.bias)
+        self.q_norm = RMSNorm(head_dim, style.qk_norm) if style.qk_norm else None
+        self.k_norm = RMSNorm(head_dim, style.qk_norm) if style.qk_norm and style.projects else None
 
     @jax.named_scope("attention")
     def __call__(
         self, x: jax.Array, pool: jax.Array, rotation: Rotation, step: StepContext
     ) -> tuple[jax.Array, jax.Array]:
         """[T, D] gives [T, D], and the pool with this step's keys and values in it."""
-        tokens, head_dim = len(x), self.cache.head_dim
-        qkv = self.qkv(x).reshape(tokens, self.cache.kv_heads, -1, head_dim)  # [T, G, H/G + 2, K]
-        q, k, v = qkv[:, :, :-2].reshape(tokens, -1, head_dim), qkv[:, :, -2], qkv[:, :, -1]
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rotation.apply(q).astype(v.dtype), rotation.apply(k).astype(v.dtype)
+        style, cache, tokens = self.style, self.cache, len(x)
+        table, writes = step.paging_of(cache)
+        qkv = self.qkv(x, step).reshape(tokens, cache.kv_heads, -1, cache.head_dim)
+        queries, kv = jnp.split(qkv, [qkv.shape[2] - len(style.projects)], axis=2)
+        q, gate = jnp.split(queries.reshape(tokens, style.heads, -1), [cache.head_dim], axis=2)  # [T, H, K] each
 
-        table, writes = step.paging_of(self.cache)
-        pool = write_kv(pool, k, v, writes, backend=step.backend)
-        attended = paged_attention(
-            q, pool, table, step.batch, scale=head_dim**-0.5, window=self.cache.window, backend=step.backend
-        )
-        return self.out(jnp.reshape(attended, (tokens, -1))), pool
+        if style.projects:
+            k, v = kv[:, :, 0], kv[:, :, -1]  # [T, G, K] each
+            k = rotation.apply(k if self.k_norm is None else self.k_norm(k))
+            v = v if style.v_norm_eps is None else rms(v, style.v_norm_eps)
+            pool = write_kv(pool, k.astype(qkv.dtype), v.astype(qkv.dtype), writes, backend=step.backend)
+        q = rotation.apply(q if self.q_norm is None else self.q_norm(q)).astype(qkv.dtype)
+        scale = style.scale or cache.head_dim**-0.5
+        attended = paged_attention(q, pool, table, step.batch, scale=scale, window=cache.window, backend=step.backend)
+        if style.gated:
+            attended *= jax.nn.sigmoid(gate.astype(jnp.float32))
+        return self.out(attended.reshape(tokens, -1), step), pool

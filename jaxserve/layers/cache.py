@@ -1,6 +1,7 @@
 """What a layer needs from the runner: its cache, and where in it this step's tokens are."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,20 @@ class PagedCache:
 
     def shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
         return (num_pages, 2, self.kv_heads, page_size, self.head_dim)
+
+
+@dataclasses.dataclass(frozen=True)
+class StateCache:
+    """A recurrent layer's float32 arrays, each with one entry of this shape for every request slot."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return 4 * sum(map(math.prod, self.shapes))
+
+
+Cache = PagedCache | StateCache
 
 
 class Paging(NamedTuple):

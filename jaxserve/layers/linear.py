@@ -5,7 +5,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxserve.layers.cache import StepContext
+from jaxserve.layers.matrix import Matrix, Storage, Stored, row_block
 from jaxserve.layers.weight import Source, value, weight
+from pallas_kernels.fp8_linear import fp8_linear
 
 
 def project(x: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -16,12 +19,14 @@ def project(x: jax.Array, matrix: jax.Array) -> jax.Array:
     )
 
 
-class Linear(nnx.Module):
+class Linear(Stored):
     """One product for one or several of the checkpoint's projections, which `parts` names with their widths.
 
     The names are those in the parent module, since a merged projection has none of its own. `axes` are the logical
     names of the output and the input.
     """
+
+    matrices: nnx.List[Matrix]
 
     def __init__(
         self,
@@ -33,17 +38,42 @@ class Linear(nnx.Module):
         bias: bool = False,
         groups: int = 1,
     ) -> None:
-        outputs = sum(parts.values())
-        matrices = [Source(f"../{name}.weight", (width, inputs)) for name, width in parts.items()]
+        self.parts, self.inputs, self.axes, self.groups = tuple(parts.items()), inputs, axes, groups
+        self.dtype = jnp.dtype(dtype)
         biases = [Source(f"../{name}.bias", (width,)) for name, width in parts.items()]
-        self.weight = weight((outputs, inputs), dtype, axes, *matrices, groups=groups)
-        self.bias = weight((outputs,), dtype, axes[:1], *biases, groups=groups) if bias else None
+        self.bias = weight((sum(parts.values()),), dtype, axes[:1], *biases, groups=groups) if bias else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """[T, in] gives [T, out], in the weight's type."""
-        matrix = value(self.weight)
-        y = project(x, matrix)
-        return (y if self.bias is None else y + value(self.bias)).astype(matrix.dtype)
+    def adopt(self, storage: Storage) -> None:
+        """The parts are one matrix, unless only some of them are FP8."""
+        kinds = {storage.is_fp8(f"../{name}.weight") for name, _ in self.parts}
+        merged = [self.parts] if len(kinds) == 1 else [(part,) for part in self.parts]
+        self.matrices = nnx.List([self._matrix(parts, storage) for parts in merged])
+
+    def __call__(self, x: jax.Array, step: StepContext) -> jax.Array:
+        """[T, in] gives [T, out], in the model's type."""
+        return self.unrounded(x, step).astype(self.dtype)
+
+    def unrounded(self, x: jax.Array, step: StepContext) -> jax.Array:
+        """The same in float32, for a router or a gate, where rounding would change a decision."""
+        products = [self._product(x, matrix, step).reshape(len(x), self.groups, -1) for matrix in self.matrices]
+        y = jnp.concatenate(products, axis=2).reshape(len(x), -1)
+        return y if self.bias is None else y + value(self.bias)
+
+    def _matrix(self, parts: tuple[tuple[str, int], ...], storage: Storage) -> Matrix:
+        groups, blocks = self.groups if len(parts) > 1 else 1, None
+        if storage.is_fp8(f"../{parts[0][0]}.weight"):
+            blocks = storage.block, row_block(storage.block, [width // groups for _, width in parts])
+        sources = [Source(f"../../../{name}.weight", (width, self.inputs)) for name, width in parts]
+        shape = (sum(width for _, width in parts), self.inputs)
+        return Matrix(shape, self.dtype, self.axes, sources, groups=groups, blocks=blocks)
+
+    def _product(self, x: jax.Array, matrix: Matrix, step: StepContext) -> jax.Array:
+        if matrix.scales is None or matrix.block is None:
+            return project(x, value(matrix.weight))
+        bits, scales = value(matrix.weight), value(matrix.scales)
+        return fp8_linear(x.astype(self.dtype), bits, scales, block=matrix.block, backend=step.backend).astype(
+            jnp.float32
+        )
 
 
 class Embedding(nnx.Module):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.engine.plan import ON_DEVICE, Capacity
-from jaxserve.layers.cache import Paging, StepContext
+from jaxserve.layers.cache import Cache, Paging, StateCache, StepContext
 from jaxserve.models.base import CausalLM
 from jaxserve.runner.shapes import row_capacity
 from jaxserve.runner.upload import Rows, UploadLayout
@@ -23,7 +23,7 @@ class SlotTables(NamedTuple):
 class CacheState(NamedTuple):
     """Donated to every forward pass, and updated in place."""
 
-    pools: list[jax.Array]  # one for each of the model's caches
+    pools: list[Any]  # for each of the model's caches: its pages, or its recurrent states
     tables: SlotTables
 
     @classmethod
@@ -31,8 +31,14 @@ class CacheState(NamedTuple):
         dtype = pool_dtype(model.dtype, backend)
         num_pages = {pool.window: pool.num_pages for pool in capacity.pools}
         table = (capacity.max_num_seqs, -(-capacity.max_model_len // capacity.page_size))
+
+        def allocate(cache: Cache) -> Any:
+            if isinstance(cache, StateCache):
+                return tuple(jnp.zeros((capacity.max_num_seqs, *shape), jnp.float32) for shape in cache.shapes)
+            return jnp.zeros(cache.shape(num_pages[cache.window], capacity.page_size), dtype)
+
         return cls(
-            [jnp.zeros(cache.shape(num_pages[cache.window], capacity.page_size), dtype) for cache in model.caches],
+            [allocate(cache) for cache in model.caches],
             SlotTables([jnp.zeros(table, jnp.int32) for _ in capacity.pools], jnp.zeros(table[0], jnp.int32)),
         )
 
@@ -85,7 +91,7 @@ def begin(
     windows = tuple(pool.window for pool in capacity.pools)
     step = StepContext(RaggedBatch(query_starts, lengths, slots), tuple(paging), windows, backend)
     all_lengths = tables.lengths.at[jnp.where(counts > 0, slots, nowhere)].set(lengths, mode="drop")
-    return Begun(*model.embed(tokens, positions), step, all_lengths, rows)
+    return Begun(*model.embed(tokens, positions, step), step, all_lengths, rows)
 
 
 def end(model: CausalLM, x: Any, batch: RaggedBatch, rows: Rows, capacity: Capacity) -> Forwarded:

@@ -57,23 +57,24 @@ class ForwardPass:
 
         def layer_program(structure: Any, weights: tuple[Any, ...], pool: Any) -> Program:
             @functools.partial(jax.jit, donate_argnums=2)
-            def layer(weights: Weights, *arguments: Any) -> tuple[Any, jax.Array]:
+            def layer(weights: Weights, *arguments: Any) -> tuple[Any, Any]:
                 return jax.tree.unflatten(structure, weights)(*arguments)
 
             return Program(layer, sizes, lambda n: (list(weights), begun(n).x, pool, begun(n).shared, begun(n).step))
 
         self._begin = Program(begin, sizes, lambda n: (weights, cache.tables, *inputs(n)))
         self._end = Program(end, sizes, lambda n: (weights, begun(n).x, begun(n).step.batch, begun(n).rows))
-        self._layers: list[tuple[Program, list[int]]] = []  # each with its weights' places in the flat list
+        self._layers: list[tuple[Program, list[int], int]] = []  # each with the places of its weights and its pool
         place = {id(leaf): at for at, leaf in enumerate(weights)}
         program_of_kind = functools.cache(layer_program)
-        for layer, pool in zip(model.layers, cache.pools, strict=True):
+        for layer, at in zip(model.model.layers, model.cache_of_layer, strict=True):
             leaves, layer_structure = jax.tree.flatten(layer)
-            self._layers.append((program_of_kind(layer_structure, tuple(leaves), pool), [place[id(x)] for x in leaves]))
+            program = program_of_kind(layer_structure, tuple(leaves), cache.pools[at])
+            self._layers.append((program, [place[id(leaf)] for leaf in leaves], at))
 
         whole = jax.jit(functools.partial(self._run, lambda program: program.function), donate_argnums=1)
         self.whole = Program(whole, sizes, lambda n: (weights, cache, *inputs(n))) if one_program else None
-        parts = dict.fromkeys([self._begin, *(program for program, _ in self._layers), self._end])
+        parts = dict.fromkeys([self._begin, *(program for program, *_ in self._layers), self._end])
         self.programs = [self.whole] if self.whole else list(parts)
 
     def __call__(
@@ -93,7 +94,7 @@ class ForwardPass:
     ) -> tuple[CacheState, Forwarded]:
         x, shared, step, lengths, rows = callable_of(self._begin)(weights, cache.tables, last_tokens, packed)
         pools = list(cache.pools)
-        for at, (program, places) in enumerate(self._layers):
+        for program, places, at in self._layers:
             x, pools[at] = callable_of(program)([weights[place] for place in places], x, pools[at], shared, step)
         tables = SlotTables([table for table, _ in step.paging], lengths)
         return CacheState(pools, tables), callable_of(self._end)(weights, x, step.batch, rows)

@@ -8,6 +8,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.pages import pages_at_peak
 from jaxserve.engine.plan import Capacity, PoolLayout
 from jaxserve.errors import StartupError
+from jaxserve.layers.cache import PagedCache, StateCache
 from jaxserve.models.base import CausalLM
 from jaxserve.models.loading import weight_bytes
 from jaxserve.runner.device import Device
@@ -30,16 +31,19 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
         raise StartupError(f"--block-size must be a power of two from 16, not {page_size}.")
     seqs = config.max_num_seqs or (256 if device.is_gpu else 32)
     tokens = min(config.max_num_batched_tokens or (8192 if device.is_gpu else 512), seqs * length)
+    weights, state = weight_bytes(model), state_bytes_per_slot(model)
+    if state and not config.max_num_seqs:  # Slots are paid for whether or not they are used, so leave most for pages.
+        seqs = max(1, min(seqs, (device.memory - weights) // 3 // state))
     limits = Capacity(length, min(seqs, tokens), tokens, page_size, pools=())
 
-    weights, workspace = weight_bytes(model), workspace_bytes(model, limits, device)
+    workspace = workspace_bytes(model, limits, device) + limits.max_num_seqs * state
     room = device.memory - weights - workspace
     remedy = "raise --gpu-memory-utilization" if device.is_gpu else "free some memory"
     if room <= 0:
         raise StartupError(
-            f"The model does not fit in memory: its {model.dtype} weights take {_gib(weights)} and its workspace "
-            f"{_gib(workspace)}, but {device.name} has {_gib(device.memory)} to give. Use a smaller model or --dtype, "
-            f"lower --max-num-seqs or --max-num-batched-tokens, or {remedy}."
+            f"The model does not fit in memory: its {model.dtype} weights take {_gib(weights)}, and its workspace and "
+            f"per-request state {_gib(workspace)}, but {device.name} has {_gib(device.memory)} to give. Use a smaller "
+            f"model or --dtype, lower --max-num-seqs or --max-num-batched-tokens, or {remedy}."
         )
 
     sizer = _PoolSizer(model, limits)
@@ -80,14 +84,22 @@ def workspace_bytes(model: CausalLM, limits: Capacity, device: Device) -> int:
 
 def cache_windows(model: CausalLM) -> tuple[int | None, ...]:
     """The model's kinds of cache, in the order of their pools: full attention first."""
-    return tuple(sorted({cache.window for cache in model.caches}, key=lambda window: window or 0))
+    return tuple(sorted({cache.window for cache in _paged(model)} or [None], key=lambda window: window or 0))
+
+
+def state_bytes_per_slot(model: CausalLM) -> int:
+    return sum(cache.bytes_per_slot for cache in model.caches if isinstance(cache, StateCache))
+
+
+def _paged(model: CausalLM) -> list[PagedCache]:
+    return [cache for cache in model.caches if isinstance(cache, PagedCache)]
 
 
 class _PoolSizer:
     def __init__(self, model: CausalLM, limits: Capacity) -> None:
         self.limits = limits
         self._page_bytes = dict.fromkeys(cache_windows(model), 0)
-        for cache in model.caches:
+        for cache in _paged(model):
             self._page_bytes[cache.window] += math.prod(cache.shape(1, limits.page_size)) * model.dtype.itemsize
 
     def bytes(self, pools: tuple[PoolLayout, ...]) -> int:

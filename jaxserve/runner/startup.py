@@ -12,6 +12,7 @@ from jaxserve.engine.engine import Engine
 from jaxserve.errors import StartupError
 from jaxserve.models import build_model
 from jaxserve.models.loading import load_weights, randomise_weights
+from jaxserve.models.storage import operations_of
 from jaxserve.runner.device import open_device
 from jaxserve.runner.program import Placeholders, compile_all
 from jaxserve.runner.programs import Programs
@@ -24,10 +25,21 @@ logger = logging.getLogger(__name__)
 def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool) -> Engine:
     """Without `warm_up`, each shape is compiled when a step first needs it."""
     started = time.monotonic()
-    model = build_model(checkpoint.model_config(config.hf_overrides), config.dtype)
+    model_config = checkpoint.model_config(config.hf_overrides)
+    model = build_model(model_config, config.dtype)
     device = open_device(config.kernels, config.gpu_memory_utilization)
     capacity = plan_capacity(config, model, device)
-    logger.info("device=%s dtype=%s attention=%s kv_write=%s", device.name, model.dtype, *[device.backend.name] * 2)
+    files = None if config.load_format == "dummy" else TensorFiles(checkpoint)
+    if files:
+        model = build_model(model_config, config.dtype, files.layout)
+        capacity = plan_capacity(config, model, device)
+    operations = operations_of(model)
+    if config.quantization and "fp8" not in operations:
+        raise StartupError(
+            "--quantization fp8 needs a checkpoint that is stored in FP8. Weights are never requantised."
+        )
+    kernels = " ".join(f"{operation}={device.backend.name}" for operation in operations)
+    logger.info("device=%s dtype=%s %s", device.name, model.dtype, kernels)
     logger.info(
         "The KV cache holds %d tokens. max_model_len=%d max_num_seqs=%d max_num_batched_tokens=%d",
         capacity.pools[0].num_pages * capacity.page_size,
@@ -36,11 +48,11 @@ def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool)
         capacity.max_num_batched_tokens,
     )
     try:
-        if config.load_format == "dummy":
+        if files is None:
             logger.warning("--load-format dummy: the weights are random, and replies mean nothing.")
             randomise_weights(model)
         else:
-            load_weights(model, TensorFiles(checkpoint), config.ignore_weights)
+            load_weights(model, files, config.ignore_weights)
         programs = Programs(model, capacity, device, config.max_logprobs, Placeholders())
         if warm_up:
             compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.

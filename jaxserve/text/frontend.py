@@ -25,7 +25,7 @@ class Frontend:
         source = find_checkpoint(config.tokenizer, None, config.download_dir) if config.tokenizer else checkpoint
         self.tokenizer = Tokenizer(source)
         self.defaults = Defaults.load(config, checkpoint, model_config, self.tokenizer.eos_id)
-        self.prompts = PromptBuilder(config, self.tokenizer, self.defaults.end_ids)
+        self.prompts = PromptBuilder(config, self.tokenizer, self.defaults.end_ids, str(model_config.get("model_type")))
         self._max_logprobs = config.max_logprobs
         self._ids = itertools.count()
 

@@ -20,9 +20,11 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, end_ids: frozenset[int], model_type: str) -> None:
         self._tokenizer = tokenizer
         self._end_ids = end_ids
+        # Every Gemma needs a BOS, and one with no template has no file that says so.
+        self._is_gemma = model_type.startswith("gemma")
         self._variables = config.default_chat_template_kwargs
         sources = _read_template(config.chat_template) if config.chat_template else tokenizer.hf.chat_template
         if not isinstance(sources, dict):
@@ -64,7 +66,8 @@ class PromptBuilder:
         """The BOS, if the model needs one. Many name one that they never use; some leave it to the template."""
         bos = self._tokenizer.bos_id
         tokenizer_adds = self._tokenizer.encode("a", add_special_tokens=True)[:1] == [bos]
-        return bos if tokenizer_adds or (self._template is not None and self._template.writes_bos) else None
+        template_adds = self._template is not None and self._template.writes_bos
+        return bos if tokenizer_adds or template_adds or self._is_gemma else None
 
 
 def _read_template(given: str) -> str:

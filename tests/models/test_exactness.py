@@ -1,7 +1,5 @@
 """Every architecture against transformers, on the XLA path and on the Triton kernels' own source."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -10,23 +8,13 @@ from tests.support.expected import check_cases, golden_cases, own_logprobs
 from tests.support.seeded import ARCHITECTURES
 from tests.support.server import SMALL
 
-INTERPRET = pytest.param("interpret", marks=pytest.mark.triton)
 SLOWLY_INTERPRET = pytest.param("interpret", marks=[pytest.mark.triton, pytest.mark.slow])
 
 
-@pytest.mark.parametrize("kernels", ["xla", INTERPRET])
+@pytest.mark.parametrize("kernels", ["xla", SLOWLY_INTERPRET])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_seeded_checkpoints_give_their_goldens(seeded, name, kernels):
     check_cases(LLM(seeded(name), kernels=kernels, **SMALL), golden_cases(name), ignore_eos=True)
-
-
-@pytest.mark.parametrize("kernels", ["xla", SLOWLY_INTERPRET])
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
-def test_tiny_checkpoints_give_their_expected_cases(shared_models, name, kernels):
-    folder = shared_models / "tiny" / name
-    expected = json.loads((folder / "expected.json").read_text())
-    cases = [case for case in expected["completions"] + expected["chats"] if "template_error" not in case]
-    check_cases(LLM(folder, dtype="float32", kernels=kernels), cases)
 
 
 def test_smollm2_gives_transformers_greedy_tokens(smollm2):

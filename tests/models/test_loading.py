@@ -1,17 +1,21 @@
 import gzip
 import json
+import math
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM, SamplingParams, StartupError
-from jaxserve.checkpoints.tensors import TensorInfo
+from jaxserve.checkpoints.hub import find_checkpoint
+from jaxserve.checkpoints.tensors import FP8, TensorFiles, TensorInfo
 from jaxserve.models import build_model
-from jaxserve.models.loading import check_layout, weights_of
+from jaxserve.models.loading import check_layout, weight_bytes
+from jaxserve.models.storage import weights_of
 from tests.support.server import SMALL
-from tests.support.shapes import LLAMA_8B
+from tests.support.shapes import LLAMA_8B, PUBLISHED, published_config
 
 NORM = "model.layers.1.self_attn.k_norm.weight"
 
@@ -71,6 +75,9 @@ def test_a_damaged_file_is_named(edited, damage, message):
     [
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported. jaxserve runs LlamaForCausalLM"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "with compressed-tensors"),  # fault Q2
+        ({"quantization_config": {"quant_method": "fp8"}}, "fp8 without weight_block_size"),
+        ({"rope_scaling": {"rope_type": "llama3", "type": "yarn"}}, "two kinds of rotary scaling"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"rope_type": "linear"}}, "lacks the key 'factor'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -99,12 +106,43 @@ def test_every_weight_has_a_logical_axis_for_each_dimension():
     assert all(len(weight.axes) == weight.get_value().ndim for weight in weights)
 
 
-@pytest.mark.parametrize(("name", "skipped"), [("Llama-3.1-8B-Instruct", 0), ("Qwen3-0.6B", 1)])
-def test_every_tensor_of_the_published_models_has_a_place(shared_models, name, skipped):
-    config = json.loads((shared_models / "published" / name / "config.json").read_text())
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_tensor_of_the_published_models_is_placed_or_skipped_by_a_rule(shared_models, name):
     table = json.loads(gzip.decompress((shared_models / "full_size_layouts" / f"{name}.json.gz").read_bytes()))
     layout = {tensor: TensorInfo(tuple(info["shape"]), info["dtype"]) for tensor, info in table.items()}
-    assert sum(check_layout(build_model(config), layout).values()) == skipped
+    config = published_config(shared_models, name)
+    model = build_model(config, layout=layout)
+    placed = [source.name for _, sources in weights_of(model) for source in sources]
+    assert len(placed) + sum(check_layout(model, layout).values()) == len(layout)
+    stored = sum(
+        math.prod(layout[name].shape) * {"BF16": 2, "F32": 4, "F8_E4M3": 1}[layout[name].dtype] for name in placed
+    )
+    assert weight_bytes(model) == pytest.approx(stored, rel=1e-3)  # So FP8 stays FP8.
+    assert weight_bytes(build_model(config)) == weight_bytes(model)  # The config alone foretells it.
+
+
+def test_fp8_weights_stay_fp8_unless_they_are_stored_otherwise(seeded):
+    weights = LLM(seeded("qwen3_5_moe_fp8"), quantization="fp8", **SMALL)._local.engine.runner._weights
+    files = TensorFiles(find_checkpoint(str(seeded("qwen3_5_moe_fp8"))))
+    stored = sum(
+        math.prod(shape) for name, (shape, dtype) in files.layout.items() if dtype == FP8 and "mtp" not in name
+    )
+    assert sum(leaf.size for leaf in jax.tree.leaves(weights) if leaf.dtype == np.uint8) == stored
+    with pytest.raises(StartupError, match="never requantised"):
+        LLM(seeded("qwen3"), quantization="fp8", **SMALL)
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_a_nan_in_an_fp8_weight_is_refused(edited, code):
+    folder = edited("qwen3_5_moe_fp8")
+    files = TensorFiles(find_checkpoint(str(folder)))
+    name = next(name for name, info in files.layout.items() if info.dtype == FP8 and "mtp" not in name)
+    path, offset = files._places[name]
+    with path.open("r+b") as file:
+        file.seek(offset + 5)
+        file.write(bytes([code]))
+    with pytest.raises(StartupError, match=f"{name} holds NaN"):
+        LLM(folder, **SMALL)
 
 
 def test_dummy_weights_need_no_files_and_overrides_reach_the_model(edited):

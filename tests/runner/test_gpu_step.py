@@ -1,63 +1,87 @@
-"""XLA compiles the runner's own programs for an H100 that is not here, at Llama-3.1-8B's widths."""
+"""XLA compiles the runner's own programs for an H100, at published models' widths."""
 
-import math
-import os
+import dataclasses
+import functools
 import re
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxserve.config import EngineConfig
-from jaxserve.models import build_model
-from jaxserve.runner.device import Device
-from jaxserve.runner.program import Placeholders
-from jaxserve.runner.programs import Programs
-from jaxserve.runner.sizing import plan_capacity, workspace_bytes
-from pallas_kernels.backend import Backend
-from tests.support.no_device import compile_with_dump, gpu_mesh
-from tests.support.shapes import LLAMA_8B
+from jaxserve.runner.forward import CacheState
+from jaxserve.runner.sizing import workspace_bytes
+from tests.support.gpu_programs import H100, h100_programs
+from tests.support.no_device import compile_with_dump
+from tests.support.shapes import LLAMA_8B, published_config
 
-pytestmark = [pytest.mark.triton, pytest.mark.slow]
+pytestmark = pytest.mark.triton
 
-H100 = Device("H100", is_gpu=True, memory=72 << 30, backend=Backend("triton", 90))
-LAYERS = 32 if os.environ.get("JAXSERVE_FULL_DEPTH") else 2
+PERIODS = {"Qwen3.5-2B": 4, "Qwen3.5-35B-A3B-FP8": 4, "gemma-4-31B-it": 6}
+PASS_THROUGH = {"parameter", "custom-call", "get-tuple-element", "bitcast"}
 
 
-@pytest.fixture(scope="module")
-def h100():
-    H100.backend.prepare()
-    capacity = plan_capacity(EngineConfig(), build_model(LLAMA_8B), H100)
-    model = build_model(LLAMA_8B | {"num_hidden_layers": LAYERS})
-    shapes = Placeholders(jax.NamedSharding(gpu_mesh(90), jax.P()))
+@pytest.fixture(scope="module", autouse=True)
+def no_compile_cache():
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program leaves no dump.
     compilation_cache.reset_cache()
-    yield model, capacity, Programs(model, capacity, H100, 20, shapes)
+    yield
     jax.config.update("jax_enable_compilation_cache", True)
     compilation_cache.reset_cache()
 
 
-@pytest.mark.parametrize("tokens", [1, 64, 8192])
-def test_the_forward_pass_is_one_command_buffer_and_copies_no_pool(h100, tokens):
-    model, capacity, programs = h100
+@functools.cache
+def short_llama():
+    return h100_programs(LLAMA_8B, LLAMA_8B | {"num_hidden_layers": 2})
+
+
+def makers(hlo, dimensions):
+    """The kinds of instruction that give an array whose shape matches."""
+    return set(re.findall(rf"= \w+\[{dimensions}\]\S* ([\w-]+)\(", hlo))
+
+
+def check_forward_pass(model, capacity, programs, tokens):
     compiled, launches = compile_with_dump(programs.forward.whole.lower(tokens))
-    pool = model.caches[0].shape(capacity.pools[0].num_pages, capacity.page_size)
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
-    makers_of_pools = set(re.findall(rf"= bf16\[{','.join(map(str, pool))}\]\S* ([\w-]+)\(", hlo))
-
     assert launches == ["CommandBuffer"]
-    assert "custom-call" in makers_of_pools
-    assert makers_of_pools <= {"parameter", "custom-call", "get-tuple-element", "bitcast"}
-    assert memory.alias_size_in_bytes >= LAYERS * math.prod(pool) * 2
-    cpu_like = Device("no headroom", False, 0, H100.backend)
-    assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < workspace_bytes(
-        model, capacity, cpu_like
-    )
+
+    pools = jax.tree.leaves(jax.eval_shape(lambda: CacheState.empty(model, capacity, H100.backend)).pools)
+    assert memory.alias_size_in_bytes >= sum(pool.size * pool.dtype.itemsize for pool in pools)
+    for shape in {pool.shape for pool in pools}:
+        assert {"parameter"} < makers(hlo, ",".join(map(str, shape))) <= PASS_THROUGH
+    for _, outputs, inputs in {
+        leaf.shape for leaf in jax.tree.leaves(model) if leaf.ndim == 3 and leaf.dtype.itemsize < 4
+    }:
+        assert makers(hlo, rf"[\d,]+,(?:{outputs},{inputs}|{inputs},{outputs})") == {"parameter"}
+
+    used = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    no_sampling = dataclasses.replace(capacity, max_num_seqs=1)
+    assert used < workspace_bytes(model, no_sampling, dataclasses.replace(H100, is_gpu=False))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 64, 8192])
+def test_llama_is_one_command_buffer_and_copies_no_pool(tokens):
+    check_forward_pass(*short_llama(), tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 8192])
+@pytest.mark.parametrize("name", PERIODS)
+def test_a_period_of_layers_is_one_command_buffer_and_copies_no_pool_or_expert(shared_models, name, tokens):
+    whole, period = published_config(shared_models, name), published_config(shared_models, name, PERIODS[name])
+    check_forward_pass(*h100_programs(whole, period), tokens)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["Llama-3.1-8B-Instruct", *PERIODS])
+def test_so_is_the_model_at_full_depth(shared_models, name):
+    check_forward_pass(*h100_programs(published_config(shared_models, name)), 64)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["head", "adjust", "keep_top_k", "keep_top_p", "add_noise", "choose"])
-def test_sampling_never_sorts_the_vocabulary_or_waits_for_the_host(h100, stage):
-    model, _, programs = h100
+def test_sampling_never_sorts_the_vocabulary_or_waits_for_the_host(stage):
+    model, _, programs = short_llama()
     compiled = getattr(programs, stage).lower(256).compile()
     hlo = compiled.as_text()
     assert not re.search(r" (sort|conditional)\(|RadixSort", hlo)

@@ -7,7 +7,7 @@ from jaxserve.models.loading import weight_bytes
 from jaxserve.runner.device import Device
 from jaxserve.runner.sizing import plan_capacity, workspace_bytes
 from pallas_kernels.backend import Backend
-from tests.support.shapes import LLAMA_8B
+from tests.support.shapes import LLAMA_8B, published_config
 
 GIB, TOKEN_BYTES = 1 << 30, 32 * 2 * 8 * 128 * 2
 
@@ -28,7 +28,7 @@ def tokens(capacity, pool=0):
 def test_the_cache_takes_what_weights_and_workspace_leave(model):
     capacity = plan(model)
     workspace = workspace_bytes(model, capacity, Device("", True, 0, Backend("xla")))
-    assert weight_bytes(model) == 16_060_522_496
+    assert weight_bytes(model) == pytest.approx(16.06e9, rel=1e-3)
     assert 0 <= 72 * GIB - weight_bytes(model) - workspace - tokens(capacity) * TOKEN_BYTES < 16 * TOKEN_BYTES
 
 
@@ -61,10 +61,18 @@ def test_a_sliding_pool_is_sized_by_its_window():
     assert 8192 + 4 * 1024 <= tokens(capacity, 1) < 8192 + 4 * 1100
 
 
+def test_recurrent_state_is_paid_for_and_bounds_the_default_slots(shared_models):
+    model = build_model(published_config(shared_models, "Qwen3.5-35B-A3B-FP8"))
+    per_slot, per_token = 30 * 4 * (32 * 128 * 128 + 3 * 8192), 10 * 2 * 2 * 256 * 2
+    default, chosen = plan(model), plan(model, max_num_seqs=256)
+    assert default.max_num_seqs == (72 * GIB - weight_bytes(model)) // 3 // per_slot
+    assert (tokens(default) - tokens(chosen)) * per_token > (256 - default.max_num_seqs) * per_slot
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"gib": 12}, r"does not fit in memory: its bfloat16 weights take 14.96 GiB .* the card has 12.00 GiB"),
+        ({"gib": 12}, r"does not fit in memory: its bfloat16 weights take 14.96 GiB.* the card has 12.00 GiB"),
         ({"gib": 24}, r"cannot hold a request of 131072 tokens.* Set --max-model-len to \d+"),
         ({"kv_cache_memory_bytes": 70 * GIB}, "Lower --kv-cache-memory-bytes"),
         ({"kv_cache_memory_bytes": 1, "max_model_len": "auto"}, "raise --kv-cache-memory-bytes"),

@@ -8,10 +8,26 @@ import pytest
 from jaxserve import SamplingParams
 
 TOLERANCE = 1e-3
+TINY = [
+    "llama",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_5_moe_fp8",
+    "qwen3_5_moe_fp8_tp4",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_e2b",
+]
+
+
+def golden(name):
+    return json.loads((Path(__file__).parents[1] / "goldens" / f"{name}.json").read_text())
 
 
 def golden_cases(name):
-    return json.loads((Path(__file__).parents[1] / "goldens" / f"{name}.json").read_text())["cases"]
+    return golden(name)["cases"]
 
 
 def own_logprobs(token_ids, tables):

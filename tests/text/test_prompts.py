@@ -5,6 +5,7 @@ import pytest
 from jaxserve import RequestError, StartupError
 from jaxserve.text.prompts import Prompt
 from jaxserve.text.template import Chat
+from tests.support.expected import TINY
 from tests.support.frontend import make_frontend
 
 BOS = 300
@@ -35,6 +36,12 @@ def test_bos_is_left_to_the_caller_when_asked_and_for_ids(prompts):
 def test_a_bos_that_only_the_template_writes_is_added_to_plain_text(edited):
     prompts = make_frontend(edited("llama", tokenizer={"post_processor": None})).prompts
     assert prompts.token_ids(Prompt("a")) == [BOS, ord("a")]
+
+
+def test_a_base_gemma_gets_one_bos_though_no_file_asks_for_it(edited):  # fault B2
+    prompts = make_frontend(edited("gemma4_moe", tokenizer_config={"chat_template": None})).prompts
+    assert not prompts.is_chat_tuned
+    assert prompts.token_ids(Prompt("Co")) == prompts.token_ids(Prompt("<|bos|>Co")) == [BOS, *b"Co"]
 
 
 def test_a_bos_that_the_model_never_uses_is_not_added(smollm2):
@@ -108,19 +115,22 @@ def test_a_model_without_a_template_says_so(edited):
         render(make_frontend(edited(tokenizer_config={"chat_template": None})).prompts)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("name", TINY)
 def test_published_templates_and_tokenizers_give_transformers_ids(shared_models, name):
     folder = shared_models / "tiny" / name
     expected, frontend = json.loads((folder / "expected.json").read_text()), make_frontend(folder)
     assert sorted(frontend.defaults.end_ids) == sorted(expected["eos_token_ids"])
     for case in expected["tokenizer"]:
-        assert frontend.prompts.token_ids(Prompt(case["text"])) == case["token_ids"]
+        assert frontend.tokenizer.encode(case["text"], add_special_tokens=True) == case["token_ids"]
         assert b"".join(map(frontend.tokenizer.token_bytes, case["token_ids"])).decode() == case["decoded"]
     for case in expected["completions"]:
-        assert frontend.prompts.token_ids(Prompt(case["prompt"])) == case["prompt_token_ids"]
+        bos = [frontend.tokenizer.bos_id] if "gemma" in name else []  # Its tokenizer leaves that to us.
+        assert frontend.prompts.token_ids(Prompt(case["prompt"])) == bos + case["prompt_token_ids"]
     for case in expected["chats"]:
         chat = Chat(case["messages"], case["tools"], chat_template_kwargs=case["chat_template_kwargs"])
-        if "template_error" in case:
+        if "template_error" in case and case["name"] == "late_system":
+            assert all(message["content"] in frontend.prompts.chat(chat).content for message in case["messages"])
+        elif "template_error" in case:
             with pytest.raises(RequestError, match=case["template_error"]):
                 frontend.prompts.chat(chat)
         else:

@@ -1,0 +1,3 @@
+# 8.6 GiB of text weights.
+model: google/gemma-4-E2B-it
+max-model-len: 32768

@@ -1,0 +1,63 @@
+"""Qwen3.5's recurrent layer: a short causal convolution, then the gated delta rule."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxserve.errors import StartupError
+from jaxserve.layers.cache import StateCache, StepContext
+from jaxserve.layers.linear import Linear
+from jaxserve.layers.norm import NormStyle, RMSNorm
+from jaxserve.layers.weight import Source, value, vector, weight
+from pallas_kernels.causal_conv import causal_conv
+from pallas_kernels.gated_delta import gated_delta
+
+States = tuple[jax.Array, ...]  # the convolution's last inputs, and the rule's memory
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaSizes:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """All queries, all keys and all values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def cache(self) -> StateCache:
+        return StateCache(((self.taps - 1, self.channels), (self.value_heads, self.key_dim, self.value_dim)))
+
+
+class GatedDelta(nnx.Module):
+    def __init__(self, width: int, sizes: DeltaSizes, eps: float, dtype: DTypeLike) -> None:
+        heads, channels, values = sizes.value_heads, sizes.channels, sizes.value_heads * sizes.value_dim
+        if heads % sizes.key_heads:
+            raise StartupError(f"config.json has {heads} value heads, which {sizes.key_heads} key heads do not divide.")
+        self.cache, self.projected_width = sizes.cache, channels + values
+        self.qkv_z = Linear({"in_proj_qkv": channels, "in_proj_z": values}, width, ("heads", "embed"), dtype)
+        self.gates = Linear({"in_proj_a": heads, "in_proj_b": heads}, width, ("heads", "embed"), dtype)
+        taps = Source("conv1d.weight", (channels, 1, sizes.taps))
+        self.taps = weight((channels, sizes.taps), dtype, ("heads", None), taps)
+        self.a_log = vector("A_log", heads, jnp.float32, "heads")
+        self.dt_bias = vector("dt_bias", heads, jnp.float32, "heads")
+        self.norm = RMSNorm(sizes.value_dim, NormStyle(eps))
+        self.out = Linear({"out_proj": width}, values, ("embed", "heads"), dtype)
+
+    @jax.named_scope("gated_delta")
+    def __call__(self, x: jax.Array, states: States, step: StepContext) -> tuple[jax.Array, States]:
+        """[T, D] gives [T, D], and the states after this step's tokens."""
+        (recent, memory), taps, batch, backend = states, value(self.taps), step.batch, step.backend
+        qkv, z = jnp.split(self.qkv_z(x, step), [len(taps)], axis=1)
+        a, b = jnp.split(self.gates.unrounded(x, step), 2, axis=1)
+        qkv, recent = causal_conv(qkv, taps, recent, batch, backend=backend)
+        y, memory = gated_delta(qkv, a, b, value(self.a_log), value(self.dt_bias), memory, batch, backend=backend)
+        gated = self.norm(y).reshape(len(x), -1) * jax.nn.silu(z.astype(jnp.float32))
+        return self.out(gated, step), (recent, memory)

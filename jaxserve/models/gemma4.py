@@ -1,0 +1,189 @@
+"""Gemma 4: dense, MoE, and the E models with their per-layer inputs and shared KV.
+
+Shapes beyond those of the layers: L layers, P the width of a per-layer input.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxserve.errors import StartupError
+from jaxserve.layers.attention import Attention, AttentionStyle
+from jaxserve.layers.cache import PagedCache, StepContext
+from jaxserve.layers.linear import Embedding, Linear
+from jaxserve.layers.mlp import GatedMLP
+from jaxserve.layers.moe import Experts
+from jaxserve.layers.norm import NormStyle, RMSNorm, rms
+from jaxserve.layers.rotary import Rotary, Rotation
+from jaxserve.layers.weight import value, vector
+from jaxserve.models.base import Backbone, CausalLM, widest_activation
+from jaxserve.models.settings import Settings
+from pallas_kernels.moe import route
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+class Stream(NamedTuple):
+    x: jax.Array  # [T, D] float32
+    depth: jax.Array  # A value, not an attribute of the layer, so that layers of a kind share one program.
+
+
+class Shared(NamedTuple):
+    rotations: dict[str, Rotation]  # by layer type
+    layer_inputs: jax.Array | None  # [T, L, P]
+
+
+class Router(nnx.Module):
+    def __init__(self, settings: Settings, dtype: jnp.dtype) -> None:
+        width, count = settings.size("hidden_size"), settings.size("num_experts")
+        self.scale = vector("scale", width, jnp.float32)
+        self.scores = Linear({"proj": count}, width, (None, "embed"), dtype)
+        self.per_expert_scale = vector("per_expert_scale", count, jnp.float32)
+        self.top_k, self.eps = settings.size("top_k_experts"), _norm_style(settings).eps
+
+    def __call__(self, x: jax.Array, step: StepContext) -> tuple[jax.Array, jax.Array]:
+        logits = self.scores.unrounded(rms(x, self.eps) * value(self.scale) / math.sqrt(x.shape[1]), step)
+        chosen, weights = route(logits, self.top_k, renormalize=True, backend=step.backend)
+        return chosen, weights * value(self.per_expert_scale)[chosen]
+
+
+class Layer(nnx.Module):
+    def __init__(self, settings: Settings, kind: str, shares_kv: bool, dtype: jnp.dtype) -> None:
+        width, style = settings.size("hidden_size"), _norm_style(settings)
+        hidden = settings.size("intermediate_size")
+        if shares_kv and settings.optional("use_double_wide_mlp", bool, False):
+            hidden *= 2
+        self.kind = kind
+        self.input_layernorm = RMSNorm(width, style)
+        self.self_attn = Attention(width, _attention_style(settings, kind, shares_kv), dtype)
+        self.post_attention_layernorm = RMSNorm(width, style)
+        self.pre_feedforward_layernorm = RMSNorm(width, style)
+        self.mlp = GatedMLP(width, hidden, dtype, activation="gelu_tanh")
+        self.post_feedforward_layernorm = RMSNorm(width, style)
+        self.layer_scalar = vector("layer_scalar", 1, jnp.float32)
+        self.has_experts = settings.optional("enable_moe_block", bool, False)
+        if self.has_experts:
+            count, expert_hidden = settings.size("num_experts"), settings.size("moe_intermediate_size")
+            self.router = Router(settings, dtype)
+            self.experts = Experts(count, width, expert_hidden, dtype, "gelu_tanh")
+            self.post_feedforward_layernorm_1 = RMSNorm(width, style)
+            self.pre_feedforward_layernorm_2 = RMSNorm(width, style)
+            self.post_feedforward_layernorm_2 = RMSNorm(width, style)
+        if input_width := _layer_input_width(settings):
+            self.input_gate = Linear({"per_layer_input_gate": input_width}, width, (None, "embed"), dtype)
+            self.input_out = Linear({"per_layer_projection": width}, input_width, ("embed", None), dtype)
+            self.post_per_layer_input_norm = RMSNorm(width, style)
+
+    def __call__(self, stream: Stream, pool: jax.Array, shared: Shared, step: StepContext) -> tuple[Stream, jax.Array]:
+        x = stream.x
+        attended, pool = self.self_attn(self.input_layernorm(x), pool, shared.rotations[self.kind], step)
+        x += self.post_attention_layernorm(attended)
+        fed = self.mlp(self.pre_feedforward_layernorm(x), step)
+        if self.has_experts:
+            chosen, weights = self.router(x, step)
+            routed = self.experts(self.pre_feedforward_layernorm_2(x), chosen, weights, step)
+            fed = self.post_feedforward_layernorm_1(fed) + self.post_feedforward_layernorm_2(routed)
+        x += self.post_feedforward_layernorm(fed)
+        if shared.layer_inputs is not None:
+            gated = jax.nn.gelu(self.input_gate.unrounded(x, step)) * shared.layer_inputs[:, stream.depth]
+            x += self.post_per_layer_input_norm(self.input_out(gated, step))
+        return Stream(x * value(self.layer_scalar), stream.depth + 1), pool
+
+
+class GemmaBackbone(Backbone):
+    def __init__(self, settings: Settings, layers: list[Layer], dtype: jnp.dtype) -> None:
+        vocab, width, style = settings.size("vocab_size"), settings.size("hidden_size"), _norm_style(settings)
+        super().__init__(Embedding(vocab, width, dtype), layers, RMSNorm(width, style))
+        self.input_width = _layer_input_width(settings)
+        if self.input_width:
+            settings.expect("vocab_size_per_layer_input", vocab)
+            all_inputs = len(layers) * self.input_width
+            self.embed_tokens_per_layer = Embedding(vocab, all_inputs, dtype)
+            self.to_inputs = Linear({"per_layer_model_projection": all_inputs}, width, (None, "embed"), dtype)
+            self.per_layer_projection_norm = RMSNorm(self.input_width, style)
+
+    def layer_inputs(self, tokens: jax.Array, x: jax.Array, step: StepContext) -> jax.Array:
+        shape = (len(tokens), -1, self.input_width)
+        looked_up = self.embed_tokens_per_layer.look_up(tokens).reshape(shape) * math.sqrt(self.input_width)
+        projected = self.to_inputs.unrounded(x, step).reshape(shape) / math.sqrt(x.shape[1])
+        return (looked_up + self.per_layer_projection_norm(projected)) / math.sqrt(2)
+
+
+class Gemma4(CausalLM):
+    model: GemmaBackbone
+    backbone_name = "model.language_model"
+
+    def __init__(self, settings: Settings, dtype: jnp.dtype) -> None:
+        settings.expect("hidden_activation", "gelu_pytorch_tanh")
+        settings.expect("use_bidirectional_attention", "vision")  # which text never sees
+        kinds = settings.layer_types((SLIDING, FULL))
+        writers = len(kinds) - settings.optional("num_kv_shared_layers", int, 0)
+        # A later layer reads the cache of the last layer of its own type that writes one.
+        last_writer = {kind: at for at, kind in enumerate(kinds[: max(writers, 0)])}
+        if set(kinds) - last_writer.keys():
+            raise StartupError("num_kv_shared_layers in config.json leaves a type of layer with no cache to share.")
+        layers = [Layer(settings, kind, at >= writers, dtype) for at, kind in enumerate(kinds)]
+        super().__init__(settings, GemmaBackbone(settings, layers, dtype), dtype, tied_by_default=True)
+
+        self.caches = tuple(layer.self_attn.cache for layer in layers[:writers])
+        self.cache_of_layer = tuple(at if at < writers else last_writer[kind] for at, kind in enumerate(kinds))
+        self.rotaries = tuple(
+            (kind, Rotary.from_parameters(settings.rope_parameters(kind), layers[at].self_attn.cache.head_dim))
+            for kind, at in last_writer.items()
+        )
+        self.soft_cap = settings.optional("final_logit_softcapping", float, None)
+        self.max_positions = settings.size("max_position_embeddings")
+        attention_width = max(layer.self_attn.projected_width for layer in layers)
+        widest = widest_activation(settings, attention_width, settings.optional("top_k_experts", int, 0))
+        self.activation_width = widest + 3 * len(layers) * self.model.input_width
+        self.skipped = (
+            *((f"model.{part}.*", "only text is served") for part in ("*_tower", "embed_vision", "embed_audio")),
+            *((f"*.layers.{at}.self_attn.[kv]_*", "their layers share a cache") for at in range(writers, len(layers))),
+        )
+
+    def embed(self, tokens: jax.Array, positions: jax.Array, step: StepContext) -> tuple[Stream, Shared]:
+        x = self.model.embed_tokens.look_up(tokens) * math.sqrt(self.hidden_size)
+        layer_inputs = self.model.layer_inputs(tokens, x, step) if self.model.input_width else None
+        return Stream(x, jnp.int32(0)), Shared(
+            {kind: rotary.at(positions) for kind, rotary in self.rotaries}, layer_inputs
+        )
+
+    def final_hidden(self, x: Stream) -> jax.Array:
+        return super().final_hidden(x.x)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        logits = super().logits(hidden)
+        if self.soft_cap is None:
+            return logits
+        # An overflow must stay visible: the cap would turn infinity into a confident logit.
+        return jnp.where(jnp.isfinite(logits), self.soft_cap * jnp.tanh(logits / self.soft_cap), logits)
+
+
+def _attention_style(settings: Settings, kind: str, shares_kv: bool) -> AttentionStyle:
+    keys_are_values = kind == FULL and settings.optional("attention_k_eq_v", bool, False)
+    kv_heads = settings.size("num_key_value_heads")
+    if kind == SLIDING:
+        cache = PagedCache(kv_heads, settings.size("head_dim"), settings.size("sliding_window"))
+    else:
+        kv_heads = settings.size("num_global_key_value_heads", kv_heads) if keys_are_values else kv_heads
+        cache = PagedCache(kv_heads, settings.size("global_head_dim"))
+    return AttentionStyle(
+        settings.size("num_attention_heads"),
+        cache,
+        bias=settings.optional("attention_bias", bool, False),
+        qk_norm=_norm_style(settings),
+        v_norm_eps=_norm_style(settings).eps,
+        scale=1.0,
+        projects="" if shares_kv else "k" if keys_are_values else "kv",
+    )
+
+
+def _norm_style(settings: Settings) -> NormStyle:
+    return NormStyle(settings.optional("rms_norm_eps", float, 1e-6))
+
+
+def _layer_input_width(settings: Settings) -> int:
+    return settings.optional("hidden_size_per_layer_input", int, 0)

@@ -1,0 +1,64 @@
+"""Typed access to a `config.json`. A null counts as absent, and a missing key raises KeyError."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from jaxserve.errors import StartupError
+
+T = TypeVar("T")
+Default = TypeVar("Default")
+
+
+class Settings:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = config
+
+    def optional(self, key: str, kind: type[T], default: Default) -> T | Default:
+        found = self._config.get(key)
+        if found is None:
+            return default
+        if kind is float and isinstance(found, int):
+            found = float(found)
+        if not isinstance(found, kind):
+            raise StartupError(f"{key} in config.json must be of type {kind.__name__}, not {found!r}.")
+        return found
+
+    def size(self, key: str, default: int | None = None) -> int:
+        found = self.optional(key, int, default)
+        if found is None:
+            raise KeyError(key)
+        if found < 1:
+            raise StartupError(f"{key} in config.json must be at least 1, not {found}.")
+        return found
+
+    def expect(self, key: str, *supported: Any) -> None:
+        """Refuses a setting that would change the model's mathematics in a way that is not built."""
+        if self._config.get(key) not in (None, *supported):
+            raise StartupError(f"{key}={self._config[key]!r} in config.json is not supported; {supported[0]!r} is.")
+
+    def text(self) -> "Settings":
+        """The language model's settings. A multimodal config nests them, but keeps some outside."""
+        nested = self.optional("text_config", dict, {})
+        return Settings({**self._config, **{key: found for key, found in nested.items() if found is not None}})
+
+    def layer_types(self, kinds: tuple[str, ...], default: list[str] | None = None) -> list[str]:
+        layers, found = self.size("num_hidden_layers"), self.optional("layer_types", list, default)
+        if found is None or len(found) != layers or not all(kind in kinds for kind in found):
+            raise StartupError(f"layer_types in config.json must list {layers} layers, each {' or '.join(kinds)}.")
+        return found
+
+    def rope_parameters(self, layer_type: str | None = None, **defaults: float) -> dict[str, Any]:
+        """transformers 5 writes `rope_parameters`; earlier versions write `rope_theta` and `rope_scaling`."""
+        new, old = self.optional("rope_parameters", dict, {}), self.optional("rope_scaling", dict, {})
+        if layer_type:
+            if stray := [key for key, found in (new | old).items() if not isinstance(found, dict)]:
+                raise StartupError(f"This model sets rotary by layer type, so {stray[0]} belongs under {layer_type}.")
+            new, old = new[layer_type], old.get(layer_type, {})
+        kinds = {given.get(key) for given in (new, old) for key in ("rope_type", "type")} - {None, "default"}
+        if len(kinds) > 1:
+            raise StartupError(f"The config names two kinds of rotary scaling: {' and '.join(sorted(kinds))}.")
+        outside = {key: self.optional(key, float, None) for key in ("rope_theta", "partial_rotary_factor")}
+        parameters = {"rope_theta": 10_000.0, "original_max_position_embeddings": self.size("max_position_embeddings")}
+        for given in (defaults, outside, new, old):
+            parameters |= {key: found for key, found in given.items() if found is not None}
+        return parameters | {"rope_type": kinds.pop() if kinds else "default"}

@@ -1,0 +1,84 @@
+"""Ties a model's modules to a checkpoint's tensors: their names, and which of them are FP8."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from flax import nnx
+
+from jaxserve.checkpoints.tensors import FP8, TensorInfo
+from jaxserve.errors import StartupError
+from jaxserve.layers.attention import Attention
+from jaxserve.layers.gated_delta import GatedDelta
+from jaxserve.layers.matrix import Block, Matrix, Storage, Stored
+from jaxserve.layers.moe import Experts
+from jaxserve.layers.weight import Source, Weight
+from jaxserve.models.base import CausalLM
+
+Node = TypeVar("Node")
+Path = tuple[str, ...]
+_USUAL_BLOCK = (128, 128)
+
+
+def weights_of(model: CausalLM) -> Iterator[tuple[Weight, list[Source]]]:
+    """Each weight with its sources, under their full names in the checkpoint."""
+    for path, weight in _find(model, Weight):
+        yield weight, [source._replace(name=_full_name(path[:-1], source.name)) for source in weight.sources]
+
+
+def operations_of(model: CausalLM) -> list[str]:
+    """The kernels that the model calls."""
+    modules = [module for _, module in _find(model, nnx.Module)]
+    kinds = {"attention": Attention, "gated_delta": GatedDelta, "moe": Experts}
+    has_fp8 = any(isinstance(module, Matrix) and module.block for module in modules)
+    return [name for name, kind in kinds.items() if any(isinstance(m, kind) for m in modules)] + ["fp8"] * has_fp8
+
+
+def adopt_storage(
+    model: CausalLM, quantization: Mapping[str, Any] | None, layout: Mapping[str, TensorInfo] | None
+) -> None:
+    """A tensor is FP8 if it is stored so, whatever the config lists. The list serves only until the files are here."""
+    block = _fp8_block(quantization) if quantization else _USUAL_BLOCK
+    left_alone = set((quantization or {}).get("modules_to_not_convert") or ())
+
+    def is_fp8(name: str) -> bool:
+        if layout is None:
+            return bool(quantization) and name.removesuffix(".weight") not in left_alone
+        return name in layout and layout[name].dtype == FP8
+
+    def storage_at(path: Path) -> Storage:
+        # With no layout, experts count as stacked: that is the same weights from far fewer names.
+        return Storage(
+            lambda name: layout is None or _full_name(path, name) in layout,
+            lambda name: is_fp8(_full_name(path, name)),
+            block,
+        )
+
+    for path, module in list(_find(model, Stored)):
+        module.adopt(storage_at(path))
+
+
+def _fp8_block(quantization: Mapping[str, Any]) -> Block:
+    method, block = quantization.get("quant_method", "an unnamed method"), quantization.get("weight_block_size")
+    if method != "fp8":
+        problem = str(method)
+    elif not (isinstance(block, list) and len(block) == 2 and all(size in (32, 64, 128) for size in block)):
+        problem = f"fp8 in blocks of {block}" if block else "fp8 without weight_block_size"
+    elif quantization.get("fmt", "e4m3") != "e4m3":
+        problem = f"fp8 {quantization['fmt']}"
+    elif quantization.get("activation_scheme", "dynamic") != "dynamic":
+        problem = "fp8 with static activation scales"
+    else:
+        return block[0], block[1]
+    raise StartupError(f"This checkpoint is quantised with {problem}, which is not supported. Only block FP8 is.")
+
+
+def _find(model: CausalLM, kind: type[Node]) -> Iterator[tuple[Path, Node]]:
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, kind):
+            names = tuple(map(str, path))
+            yield (model.backbone_name, *names[1:]) if names[:1] == ("model",) else names, node
+
+
+def _full_name(module: Path, relative: str) -> str:
+    *ups, name = relative.split("/")
+    return ".".join([*module[: len(module) - len(ups)], name])

@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxserve import StartupError
+from jaxserve.checkpoints.hub import find_checkpoint
+from jaxserve.layers.rotary import Rotary
+from jaxserve.models import build_model
+from tests.support.expected import golden_cases
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+
+
+@pytest.mark.parametrize("case", golden_cases("rotary"), ids=lambda case: case["name"])
+def test_far_positions_turn_as_in_transformers(case):
+    rotary = Rotary.from_parameters(case["rope_parameters"], case["head_dim"])
+    rotation = jax.jit(rotary.at)(np.array([case["position"]]))
+    np.testing.assert_allclose(rotation.cos[0, 0], case["cos"], atol=1e-5)
+    np.testing.assert_allclose(rotation.sin[0, 0], case["sin"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"text_config": {"rope_parameters": YARN}}, {"rope_parameters": YARN}, {"rope_scaling": YARN}]
+)
+def test_yarn_through_overrides_lengthens_the_context_and_keeps_the_other_settings(seeded, overrides):
+    checkpoint = find_checkpoint(str(seeded("qwen3_5")))
+    plain, scaled = build_model(checkpoint.model_config({})), build_model(checkpoint.model_config(overrides))
+    text = checkpoint.model_config({})["text_config"]
+    assert (plain.max_positions, scaled.max_positions) == (4096, 16384)
+    assert scaled.rotary == Rotary.from_parameters(text["rope_parameters"] | YARN, text["head_dim"]) != plain.rotary
+
+
+def test_an_override_that_gemma_would_not_read_is_refused(seeded):
+    with pytest.raises(StartupError, match="by layer type"):
+        build_model(find_checkpoint(str(seeded("gemma4_moe"))).model_config({"rope_parameters": YARN}))

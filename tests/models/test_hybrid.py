@@ -1,0 +1,124 @@
+"""Recurrent state, sliding windows and experts give the same tokens however the work is cut up."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxserve import LLM, SamplingParams
+from jaxserve.engine.engine import Engine
+from jaxserve.engine.pages import pages_at_peak
+from jaxserve.engine.request import Request, Sampling
+from tests.support.expected import TOLERANCE, golden_cases
+from tests.support.server import SMALL
+
+HYBRIDS = ["qwen3_5", "qwen3_5_moe_fp8", "gemma4_moe", "gemma4_e2b"]
+LONGEST = 128
+
+
+@pytest.fixture(scope="module")
+def engine_for(seeded):
+    """A new scheduler with tighter limits, over a runner whose slots and pages earlier tests have dirtied."""
+    started = functools.cache(lambda name: LLM(seeded(name), **SMALL)._local.engine)
+
+    def make(name, *, chunk=32, slots=8, spare_pages=100):
+        engine = started(name)
+        capacity = engine.scheduler.capacity
+        pools = tuple(
+            dataclasses.replace(
+                pool, num_pages=min(pool.num_pages, pages_at_peak(LONGEST, pool.window, chunk, 16) + spare_pages)
+            )
+            for pool in capacity.pools
+        )
+        tighter = dataclasses.replace(capacity, max_num_batched_tokens=chunk, max_num_seqs=slots, pools=pools)
+        return Engine(engine.runner, tighter, engine.limits.vocab_size)
+
+    return make
+
+
+def add(engine, prompts, max_tokens=16):
+    for number, prompt in enumerate(prompts):
+        engine.add(Request(number, prompt, Sampling(max_tokens, logprobs=0)))
+
+
+def finish(engine, updates=()):
+    """Each request's tokens, logprobs and last update."""
+    updates, by_request = list(updates), {}
+    while engine.busy:
+        updates += engine.step()
+    for update in updates:
+        tokens, logprobs, _ = by_request.get(update.request_id, ([], [], None))
+        scored = [score.logprob for score in update.scores or ()]
+        by_request[update.request_id] = tokens + update.token_ids, logprobs + scored, update
+    return [by_request[number] for number in sorted(by_request)]
+
+
+def assert_golden(result, case):
+    assert result[0] == case["output_token_ids"]
+    assert result[1] == pytest.approx(case["output_logprobs"], abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+@settings(max_examples=12)
+@given(
+    chunk=st.sampled_from([1, 2, 3, 5, 16, 17, 31, 32]),
+    slots=st.integers(1, 4),
+    spare_pages=st.integers(0, 3),
+    order=st.lists(st.integers(0, 3), min_size=1, max_size=5),
+)
+def test_any_chunking_batch_and_pool_gives_transformers_tokens(engine_for, name, chunk, slots, spare_pages, order):
+    cases = [golden_cases(name)[at] for at in order]
+    engine = engine_for(name, chunk=chunk, slots=slots, spare_pages=spare_pages)
+    add(engine, [case["prompt_token_ids"] for case in cases])
+    for result, case in zip(finish(engine), cases, strict=True):
+        assert_golden(result, case)
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_preempted_request_starts_again_from_a_clean_state(engine_for, name):  # fault P3
+    prompts = [[5, 6, 7], [8, 9], [10] * 20]
+    alone = []
+    for prompt in prompts:
+        add(engine := engine_for(name), [prompt], 100)
+        alone += finish(engine)
+    add(engine := engine_for(name, spare_pages=3), prompts, 100)
+    assert [tokens for tokens, *_ in finish(engine)] == [tokens for tokens, *_ in alone]
+    assert engine.stats().preemptions > 0
+
+
+def test_a_nan_in_recurrent_state_fails_that_request_alone_and_leaves_no_trace(engine_for):  # fault Q3
+    engine, cases = engine_for("qwen3_5_moe_fp8", slots=2), golden_cases("qwen3_5_moe_fp8")[:2]
+    add(engine, [case["prompt_token_ids"] for case in cases])
+    early = engine.step() + engine.step()
+    slot, pools = engine.scheduler.running[0].slot, engine.runner.cache.pools
+    pools[0] = jax.tree.map(lambda state: state.at[slot].set(np.nan), pools[0])
+    poisoned, neighbour = finish(engine, early)
+    assert (poisoned[2].finish_reason, engine.stats().corrupted) == ("error", 1)
+    assert_golden(neighbour, cases[1])
+    add(engine, [case["prompt_token_ids"] for case in cases])  # One of them gets the poisoned slot and pages.
+    for result, case in zip(finish(engine), cases, strict=True):
+        assert_golden(result, case)
+
+
+def test_gemmas_sliding_layers_stop_growing_once_the_window_is_full(engine_for):
+    engine, held = engine_for("gemma4_moe"), []
+    add(engine, [[5, 6, 7]], 300)
+    while engine.busy:
+        engine.step()
+        held += [[len(holding.pages) for holding in sequence.holdings] for sequence in engine.scheduler.running]
+    full, sliding = np.array(held).T
+    window = engine.scheduler.capacity.pools[1].window
+    assert full.max() == 19
+    assert sliding.max() == sliding[:64].max() <= -(-window // 16) + 1
+
+
+def test_gemma_keeps_every_end_token_when_defaults_are_overridden(shared_models):  # fault B4
+    folder = shared_models / "tiny" / "gemma4"
+    llm = LLM(folder, override_generation_config={"temperature": 0.3}, **SMALL | {"max_num_batched_tokens": 16})
+    for end in (106, 50):
+        (reply,) = llm.generate("Name a metal.", SamplingParams(logit_bias={end: 100}, max_tokens=5))[0].outputs
+        assert (reply.token_ids, reply.finish_reason) == ([end], "stop")

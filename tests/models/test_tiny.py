@@ -1,0 +1,42 @@
+"""The tiny checkpoints in `../shared`, which are in the published formats. JAXSERVE_TINY names another set."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxserve import LLM, SamplingParams
+from tests.support.expected import TINY, check_cases, golden, own_logprobs
+
+XLA = pytest.param("xla", marks=pytest.mark.slow)
+HEAVY_XLA = pytest.param("xla", marks=pytest.mark.heavy)
+INTERPRET = pytest.param("interpret", marks=[pytest.mark.triton, pytest.mark.heavy])
+
+
+def read_expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("kernels", [XLA, INTERPRET])
+def test_float32_gives_the_expected_cases(shared_models, name, kernels):
+    folder = Path(os.environ.get("JAXSERVE_TINY", shared_models / "tiny")) / name
+    expected = read_expected(folder)
+    cases = [case for case in expected["completions"] + expected["chats"] if "template_error" not in case]
+    check_cases(LLM(folder, dtype="float32", kernels=kernels, max_num_seqs=16), cases)
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("kernels", [HEAVY_XLA, INTERPRET])
+def test_bfloat16_is_off_by_at_most_twice_what_transformers_is(shared_models, name, kernels):
+    folder = shared_models / "tiny" / name
+    cases = read_expected(folder)["completions"]
+    llm = LLM(folder, dtype="bfloat16", kernels=kernels, max_num_seqs=16, max_num_batched_tokens=1024)
+    prompts = [{"prompt_token_ids": case["prompt_token_ids"]} for case in cases]
+    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    ours = [value for result in results for value in own_logprobs(result.prompt_token_ids, result.prompt_logprobs)[1:]]
+    error = np.abs(np.subtract(ours, [value for case in cases for value in case["prompt_logprobs"][1:]])).mean()
+    print(f"{name} on {kernels}: {error / golden('bfloat16_errors')[name]:.2f} times transformers' error")
+    assert error <= 2 * golden("bfloat16_errors")[name]

@@ -20,6 +20,7 @@ from pallas_kernels.paged_attention import RaggedBatch
 from pallas_kernels.paged_attention.plan import list_tiles
 
 CHUNK_TOKENS = 32
+DECODE_TOKENS = 16  # Up to this many go token by token, so small steps do not compile the chunked form.
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
 _slice = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
@@ -30,7 +31,7 @@ def gated_delta(
     qkv: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array, batch: RaggedBatch
 ) -> tuple[Array, Array]:
     tokens, (_, heads, key_dim, value_dim) = len(qkv), state.shape
-    chunk_width = min(tokens, CHUNK_TOKENS)
+    spare = CHUNK_TOKENS - 1 if tokens > DECODE_TOKENS else 0
     qk, values = jnp.split(qkv.astype(jnp.float32), [qkv.shape[1] - heads * value_dim], axis=1)
     qk = qk.reshape(tokens, 2, -1, key_dim)
     qk *= lax.rsqrt((qk * qk).sum(3, keepdims=True) + NORM_EPSILON)
@@ -38,7 +39,7 @@ def gated_delta(
     # A sequence's last chunk runs over into the rows that follow. Chunks go in order and decodes go last, so the owners
     # of those rows overwrite them; the spare rows keep the very last chunk in bounds.
     inputs = [
-        jnp.pad(array, [(0, chunk_width - 1)] + [(0, 0)] * (array.ndim - 1))
+        jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1))
         for array in (qk, values.reshape(tokens, heads, value_dim), gates)
     ]
 
@@ -55,31 +56,30 @@ def gated_delta(
             if width > 1:  # Rows of zeros leave the state as it is, and hide a neighbour's NaN.
                 live = jnp.arange(width) < end - first
                 rows = [jnp.where(jnp.expand_dims(live, range(1, array.ndim)), array, 0) for array in rows]
-            memory = jnp.where(position == 0, 0, _slice(state, slot, 1)[0])
-            result, memory = (_chunk if width > 1 else _token)(memory, *rows)
+            result, memory = (_chunk if width > 1 else _token)(_slice(state, slot, 1)[0], position > 0, *rows)
             return _update(out, result, first), _update(state, memory[None], slot)
 
         return lax.fori_loop(0, count, visit, carry)
 
     carry = jnp.zeros_like(inputs[1]), state
-    if tokens > 1:
-        carry = advance(carry, 2, tokens, chunk_width)
-    out, state = advance(carry, 1, 1, 1)
+    if tokens > DECODE_TOKENS:
+        carry = advance(carry, DECODE_TOKENS + 1, tokens, CHUNK_TOKENS)
+    out, state = advance(carry, 1, DECODE_TOKENS, 1)
     return (out[:tokens] * key_dim**-0.5).astype(qkv.dtype), state
 
 
-def _token(memory: Array, qk: Array, values: Array, gates: Array) -> tuple[Array, Array]:
+def _token(memory: Array, resumed: Array, qk: Array, values: Array, gates: Array) -> tuple[Array, Array]:
     """`_chunk` for Q = 1, with one pass over the state to read it and one to update it."""
     qk = qk[0].swapaxes(0, 1).repeat(len(memory) // qk.shape[2], axis=0)  # [Hv, 2, K]
     decay, beta = jnp.exp(gates[0, 0, :, None]), gates[0, 1, :, None]
-    recalled = _einsum("hxk,hkv->hxv", qk, memory)
+    recalled = jnp.where(resumed, _einsum("hxk,hkv->hxv", qk, memory), 0)
     update = beta * (values[0] - decay * recalled[:, 1])
     out = decay * recalled[:, 0] + (qk[:, 0] * qk[:, 1]).sum(1, keepdims=True) * update
-    return out[None], decay[:, :, None] * memory + qk[:, 1, :, None] * update[:, None, :]
+    return out[None], jnp.where(resumed, decay[:, :, None] * memory, 0) + qk[:, 1, :, None] * update[:, None, :]
 
 
-def _chunk(memory: Array, qk: Array, values: Array, gates: Array) -> tuple[Array, Array]:
-    """[Hv, K, V], [Q, 2, Hk, K], [Q, Hv, V] and [Q, 2, Hv] to the results [Q, Hv, V] and the new state."""
+def _chunk(memory: Array, resumed: Array, qk: Array, values: Array, gates: Array) -> tuple[Array, Array]:
+    """[Hv, K, V], [], [Q, 2, Hk, K], [Q, Hv, V] and [Q, 2, Hv] to the results [Q, Hv, V] and the new state."""
     width, heads, _ = values.shape
     qk = qk.transpose(2, 1, 0, 3).repeat(heads // qk.shape[2], axis=0).reshape(heads, 2 * width, -1)  # [Hv, 2 * Q, K]
     keys, (log_decay, beta) = qk[:, width:], gates.transpose(1, 2, 0)[..., None]  # The gates are [Hv, Q, 1].
@@ -89,12 +89,13 @@ def _chunk(memory: Array, qk: Array, values: Array, gates: Array) -> tuple[Array
     decays = jnp.exp(_einsum("hm,ijm->hij", log_decay[..., 0], spans.astype(np.float32)))
     from_start, between = decays[:, :, :1], jnp.where(np.tri(width, dtype=bool), decays[:, :, 1:], 0)
 
-    scores, recalled = _einsum("hik,hjk->hij", qk, keys), _einsum("hik,hkv->hiv", qk, memory)
+    scores = _einsum("hik,hjk->hij", qk, keys)
+    recalled = jnp.where(resumed, _einsum("hik,hkv->hiv", qk, memory), 0)  # Zeroing the state first would copy it.
     inverse = _invert_unit_lower(beta * scores[:, width:] * between)
     updates = _einsum("hij,hjv->hiv", inverse, beta * (values.swapaxes(0, 1) - from_start * recalled[:, width:]))
     out = from_start * recalled[:, :width] + _einsum("hij,hjv->hiv", scores[:, :width] * between, updates)
     added = _einsum("hki,hiv->hkv", keys.swapaxes(1, 2) * between[:, -1:], updates)
-    return out.swapaxes(0, 1), from_start[:, -1:] * memory + added
+    return out.swapaxes(0, 1), jnp.where(resumed, from_start[:, -1:] * memory, 0) + added
 
 
 def _invert_unit_lower(matrix: Array) -> Array:

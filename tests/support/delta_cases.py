@@ -20,8 +20,8 @@ from pallas_kernels.paged_attention import RaggedBatch
 from tests.support.kernel_cases import ragged_batch
 
 # Largest errors allowed, as shares of the largest expected value. The convolution rounds once, so it may miss by one
-# unit in the last place. In 16 bits the delta rule rounds six times by half a unit: the state, the residuals, the
-# inverse, the updates, the scores and the output.
+# unit in the last place. In 16 bits the delta rule rounds six times by half a unit: the state, the residuals, their
+# two sets of weights, the updates and the output.
 CONV_TOLERANCE = {"float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-7}
 DELTA_TOLERANCE = {"float32": 1e-5, "float16": 3 * 2**-10, "bfloat16": 3 * 2**-7}
 

@@ -1,6 +1,7 @@
 """The server's engine process, so that HTTP and tokenising never share a GIL with the step loop."""
 
 import contextlib
+import gc
 import os
 import queue
 import socket
@@ -17,6 +18,7 @@ from jaxserve.logs import show_logs
 
 
 def main(connection: socket.socket) -> None:
+    gc.disable()  # Start-up makes many objects that stay, and collecting among them only slows it.
     show_logs()
     commands: queue.SimpleQueue[wire.Command] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(connection, commands), daemon=True).start()
@@ -31,6 +33,8 @@ def main(connection: socket.socket) -> None:
     except StartupError as error:
         connection.sendall(wire.frame(wire.Refused(str(error))))
         return
+    gc.freeze()  # Nor should a step ever wait for a walk over them.
+    gc.enable()
     connection.sendall(wire.frame(wire.Ready(engine.limits)))
     while True:
         if not engine.busy:

@@ -18,7 +18,7 @@ _STOPPED = "The engine has stopped."
 
 
 class EngineClient:
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self) -> None:
         self.stats = Stats()
         self.alive = False
         self._inboxes: dict[int, Inbox] = {}
@@ -31,6 +31,8 @@ class EngineClient:
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the server, which then ends the engine.
             )
+
+    def start(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self._socket.sendall(wire.frame(wire.Start(config, str(checkpoint.folder), checkpoint.from_hub)))
 
     async def ready(self) -> Limits:

@@ -23,11 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 def serve(config: ServerConfig) -> None:
-    with _bind(config) as listener:
+    # The engine's process imports JAX while the hub is asked, and loads while the tokenizer does.
+    with _bind(config) as listener, contextlib.closing(EngineClient()) as engine:
         checkpoint = find_checkpoint(config.model, config.revision, config.download_dir)
-        with contextlib.closing(EngineClient(config, checkpoint)) as engine:
-            frontend = Frontend(config, checkpoint)  # The engine is starting meanwhile.
-            asyncio.run(_run(config, frontend, engine, listener))
+        engine.start(config, checkpoint)
+        asyncio.run(_run(config, Frontend(config, checkpoint), engine, listener))
 
 
 class _Server(uvicorn.Server):

@@ -3,6 +3,7 @@
 from jaxserve.errors import GenerationError, JaxserveError, RequestError, StartupError
 from jaxserve.offline import LLM, generate
 from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.text.grammar.structured import StructuredOutputsParams
 from jaxserve.text.params import SamplingParams
 from jaxserve.version import __version__
 
@@ -16,6 +17,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StartupError",
+    "StructuredOutputsParams",
     "__version__",
     "generate",
 ]

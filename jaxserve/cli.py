@@ -71,7 +71,9 @@ def parse_flags(config_class: type[ConfigT], flags: Sequence[str], program: str 
         if given.get("model", positional) != positional:
             raise StartupError(f"Two models were given: {positional} and --model {given['model']}.")
         given["model"] = positional
-    values = (_read_yaml(given.pop("config"), kinds) if "config" in given else {}) | given
+    if len(files := given.pop("config", [])) > 1:
+        raise StartupError(f"--config takes one file, not {' and '.join(files)}.")
+    values = (_read_yaml(files[0], kinds) if files else {}) | given
     for (name, *keys), value in dotted:
         values[name] = _with_key(values.get(name), keys, value, as_flag(name))
     return build_config(config_class, values, as_flag)
@@ -85,7 +87,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser(config_class: type[EngineConfig], program: str) -> argparse.ArgumentParser:
     parser = _Parser(program, usage="%(prog)s [MODEL] [flags]", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("MODEL", nargs="?", default=None, help="a Hugging Face id or a folder")
-    parser.add_argument("--config", metavar="FILE", help="a YAML mapping of flag names to values")
+    parser.add_argument("--config", metavar="FILE", action="append", help="a YAML mapping of flag names to values")
     helps = {field.name: field.metadata["help"] for field in dataclasses.fields(config_class)}
     for name, kind in option_types(config_class).items():
         how: dict[str, Any] = {"help": helps.get(name, argparse.SUPPRESS), "dest": name}

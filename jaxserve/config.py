@@ -54,12 +54,21 @@ class EngineConfig:
     block_size: int = option(16, "tokens in a page of the KV cache: a power of two from 16", POSITIVE)
     enforce_eager: bool = option(False, "start quickly: compile each shape on first use")
 
-    seed: int | None = option(None, "makes requests that have no seed of their own repeatable")
+    seed: int | None = option(
+        None,
+        "makes requests that have no seed of their own repeatable",
+        (lambda value: -(2**63) <= value < 2**63, "a signed 64-bit integer"),
+    )
     max_logprobs: int = option(20, "the most alternatives per token", (lambda value: value >= 0, "at least 0"))
     generation_config: str = option("auto", "where sampling defaults come from: auto, vllm (none) or a folder")
     override_generation_config: JsonObject = option({}, "sampling defaults that beat generation_config.json")
     chat_template: str | None = option(None, "a Jinja chat template, or the file that holds one")
     default_chat_template_kwargs: JsonObject = option({}, "variables for the chat template; a request's own win")
+    reasoning_parser: str | None = option(None, "qwen3, gemma4, deepseek_r1 or none; by default, the template's")
+    tool_call_parser: str | None = option(
+        None, "qwen3_coder, qwen3_xml, gemma4, hermes, llama3_json or none; by default, the template's"
+    )
+    enable_auto_tool_choice: bool = option(True, 'allow tool_choice "auto"')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +76,9 @@ class ServerConfig(EngineConfig):
     host: str = option("0.0.0.0", "the address to listen on")
     port: int = option(8000, "the port to listen on", (lambda value: 0 <= value < 65536, "from 0 to 65535"))
     served_model_name: list[str] = option([], "the names that requests may use; the first labels replies and metrics")
-    api_key: list[str] = option([], "keys that clients must present; VLLM_API_KEY also sets one")
+    api_key: list[str] = option(
+        [], "keys that clients must present; VLLM_API_KEY also sets one", (all, "text that is not empty")
+    )
     trust_request_chat_template: bool = option(False, "let requests bring their own chat_template")
     exclude_tools_when_tool_choice_none: bool = option(False, 'leave tools out of the prompt under "none"')
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(

@@ -6,6 +6,7 @@ import msgspec
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.request import Limits, Request, Stats, Update
+from jaxserve.text.grammar.guide import GuideSpec, Vocabulary
 
 LENGTH = struct.Struct("<I")
 
@@ -18,6 +19,11 @@ class Start(msgspec.Struct, tag=True):
 
 class Add(msgspec.Struct, tag=True):
     requests: list[Request]
+    guide: GuideSpec | None = None  # for each of them
+
+
+class UseVocabulary(msgspec.Struct, tag=True):
+    vocabulary: Vocabulary
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -37,7 +43,7 @@ class Progress(msgspec.Struct, tag=True):
     stats: Stats
 
 
-Command = Start | Add | Abort
+Command = Start | UseVocabulary | Add | Abort
 Event = Ready | Refused | Progress
 
 decode_command = msgspec.msgpack.Decoder(Command).decode

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 from jaxserve.checkpoints.hub import find_checkpoint
 from jaxserve.config import EngineConfig
 from jaxserve.text.frontend import Frontend
+from jaxserve.text.grammar.guide import ReplyGuide
 from jaxserve.text.reply import Delta, Reply
 
 
@@ -27,7 +28,9 @@ class LocalEngine:
         with self._lock:
             try:
                 for reply in replies:
-                    self.engine.add(reply.request)
+                    spec, end_ids = reply.steering.guide, reply.request.sampling.end_ids
+                    guide = ReplyGuide(spec, self.frontend.vocabulary, end_ids) if spec else None
+                    self.engine.add(reply.request, guide)
                 while self.engine.busy:
                     with _interrupt_deferred():
                         updates = self.engine.step()

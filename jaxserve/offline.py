@@ -79,9 +79,9 @@ class LLM:
     def _prompt(self, content: str | list[int], raw: bool) -> Prompt:
         builder = self._frontend.prompts
         if raw or not isinstance(content, str) or not builder.is_chat_tuned:
-            return Prompt(content)
+            return Prompt(content, is_parsed=not raw and builder.is_chat_tuned)
         if builder.is_templated(content):
-            return Prompt(content, is_chat=True)
+            return Prompt(content, is_chat=True, is_parsed=True)
         if not self._said_templated:
             self._said_templated = True
             logger.warning(
@@ -106,7 +106,7 @@ class LLM:
         ):
             tokens = 0
             for reply, delta in deltas:
-                tokens += len(delta.token_ids)
+                tokens += len(delta.tokens)
                 progress.set_postfix_str(f"{tokens} tokens", refresh=False)
                 progress.update(reply.finished)
         tokenizer = self._frontend.tokenizer

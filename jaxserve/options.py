@@ -21,10 +21,10 @@ _DESCRIPTIONS = {
     bool: "true or false",
     int: "an integer",
     float: "a number",
-    str: "text",
+    str: "text (in YAML, quote one that looks like a number)",
     Size: "an integer such as 8192 or 8K",
     dict: "a JSON object",
-    list: "a list of text",
+    list: "a list of text (in YAML, quote one that looks like a number)",
 }
 
 
@@ -101,7 +101,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if isinstance(value, bool):
         if origin is bool:
             return value
-    elif origin is str and isinstance(value, str | int | os.PathLike):
+    elif origin is str and isinstance(value, str | os.PathLike):
         return str(value)
     elif origin is Size and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", str(value))):
         base = 1024 if match[2].isupper() else 1000

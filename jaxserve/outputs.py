@@ -5,8 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxserve.engine.request import TokenScore
+from jaxserve.text.parsing.calls import CallPiece
 from jaxserve.text.reply import Reply
 from jaxserve.text.tokenizer import Tokenizer
+
+
+class Record(dict[str, Any]):
+    """A dict, so that it can go back into `messages`, whose keys also read as attributes, as in OpenAI's SDK."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 @dataclasses.dataclass
@@ -26,8 +36,8 @@ class CompletionOutput:
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
     content: str | None  # this and the next two are as the chat route gives them
-    reasoning: str | None = None
-    tool_calls: list[Any] = dataclasses.field(default_factory=list)
+    reasoning: str | None
+    tool_calls: list[Record]
 
 
 @dataclasses.dataclass
@@ -64,19 +74,28 @@ def request_output(prompt: str | None, replies: Sequence[Reply], tokenizer: Toke
     )
 
 
+def tool_calls(pieces: list[CallPiece]) -> list[Record]:
+    """In OpenAI's form. A piece that only continues a call has neither id, type nor name."""
+    return [
+        Record(id=piece.id, type="function", function=Record(name=piece.name, arguments=piece.arguments))
+        if piece.id
+        else Record(function=Record(arguments=piece.arguments))
+        for piece in pieces
+    ]
+
+
 def _completion_output(index: int, reply: Reply, tokenizer: Tokenizer) -> CompletionOutput:
-    whole = reply.whole()
-    cumulative, logprobs = None, None
-    if reply.request.sampling.logprobs is not None:
-        cumulative = sum(score.logprob for score in whole.scores)
-        logprobs = [logprobs_by_id(*scored, tokenizer) for scored in zip(whole.token_ids, whole.scores, strict=True)]
+    whole, wants_logprobs = reply.whole(), reply.request.sampling.logprobs is not None
+    scored = [(token.id, token.score) for token in whole.tokens if token.score]
     return CompletionOutput(
-        index,
-        whole.text,
-        whole.token_ids,
-        whole.finish_reason,
-        whole.stop_reason,
-        cumulative,
-        logprobs,
-        whole.text or None,
+        index=index,
+        text=reply.text,
+        token_ids=[token.id for token in whole.tokens],
+        finish_reason="stop" if whole.finish_reason == "tool_calls" else whole.finish_reason,  # as in vLLM
+        stop_reason=whole.stop_reason,
+        cumulative_logprob=sum(score.logprob for _, score in scored) if wants_logprobs else None,
+        logprobs=[logprobs_by_id(token, score, tokenizer) for token, score in scored] if wants_logprobs else None,
+        content=whole.content or None,
+        reasoning=whole.reasoning or None,
+        tool_calls=tool_calls(whole.calls),
     )

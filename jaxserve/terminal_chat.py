@@ -35,12 +35,16 @@ def chat(config: EngineConfig) -> None:
 
 
 def _stream_reply(local: LocalEngine, messages: list[dict[str, str]]) -> str:
+    """Gives the answer. A thought goes to standard error."""
     (reply,) = local.frontend.start_replies(local.frontend.prompts.chat(Chat(messages)), SamplingParams())
     shown = ""
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(local.run([reply])) as deltas:
         for _, delta in deltas:
-            print(delta.text, end="", flush=True)
-            shown += delta.text
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
+            if delta.content and not shown and reply.reasoning_tokens:
+                print("\n", file=sys.stderr)
+            print(delta.content, end="", flush=True)
+            shown += delta.content
     print()
     if reply.error:
         raise GenerationError(reply.error)

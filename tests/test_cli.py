@@ -64,9 +64,11 @@ def test_the_command_line_beats_the_file(tmp_path):
         ("m --hf-overrides {a}", "--hf-overrides must be a JSON object"),
         ("m --kernels mosaic", "--kernels must be .* not 'mosaic'"),
         ("m -tp 2", "--tensor-parallel-size 2 is not supported"),
-        ("m --enable-prefix-caching", "--enable-prefix-caching is not supported"),
+        ("m --enable-lora", "--enable-lora is not supported"),
         ("m --speculative-config.method mtp", "--speculative-config .* is not supported"),
-        ("m --reasoning-parser qwen3", "--reasoning-parser qwen3 is not supported"),
+        ("m --config a.yaml --config b.yaml", "--config takes one file"),
+        ("m --api-key=", "--api-key must be text that is not empty"),
+        ("m --seed 99999999999999999999", "--seed must be a signed 64-bit integer"),
         ("m --config gone.yaml", "Cannot read the config file gone.yaml"),
     ],
 )
@@ -80,6 +82,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flags, message):
     [
         ("max-modle-len: 5", "Unknown key max-modle-len .* Did you mean max-model-len"),
         ("- a", "mapping"),
+        ("api-key: 012345", "quote one that looks like a number"),
         ("a: [", "YAML"),
     ],
 )

@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import jaxserve
 from jaxserve import LLM, GenerationError, RequestError, SamplingParams, StartupError
+from tests.support.damage import with_nan_token
 from tests.support.server import JAXSERVE, SMALL, as_flags
 
 BOS, END_OF_TURN = 300, 303
@@ -127,12 +127,7 @@ def test_bad_words_ban_only_the_token_that_completes_them(llm):
 
 
 def test_non_finite_logits_fail_their_request_alone_and_poison_no_page(edited, llm):
-    folder = edited("llama")
-    shard = folder / "model-00001-of-00002.safetensors"
-    tensors = load_file(shard)
-    tensors["model.embed_tokens.weight"][0] = np.nan  # Token 0 is also what pads a step.
-    save_file(tensors, shard)
-    damaged = LLM(folder, **SMALL)
+    damaged = LLM(with_nan_token(edited("llama")), **SMALL)
     with pytest.raises(GenerationError, match=r"Prompt 0: .*non-finite") as caught:
         damaged.generate([{"prompt_token_ids": [0] * 40}, {"prompt_token_ids": [5, 6, 7]}], GREEDY)
     failed, neighbour = (result.outputs[0] for result in caught.value.outputs)

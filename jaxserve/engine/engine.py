@@ -4,16 +4,17 @@ import math
 import random
 from collections.abc import Callable
 
+from jaxserve.engine.guide import Guide
 from jaxserve.engine.plan import Capacity, Fault, Result, Runner
 from jaxserve.engine.request import Limits, Request, Stats, Update
 from jaxserve.engine.scheduler import Row, Scheduler, Step
 from jaxserve.engine.sequence import Sequence
 
-_FAULT_MESSAGES: dict[int, str] = {
-    Fault.NON_FINITE_LOGITS: "The model produced non-finite logits (NaN or infinity), so this request was stopped. "
-    "Damaged weights can cause this, and so can an overflow in float16: try bfloat16.",
-    Fault.NO_TOKEN_ALLOWED: "allowed_token_ids, bad_words and min_tokens together left no token to choose.",
-}
+_NON_FINITE = (
+    "The model produced non-finite logits (NaN or infinity), so this request was stopped. "
+    "Damaged weights can cause this, and so can an overflow in float16: try bfloat16."
+)
+_DEAD_END = "The request's constraints (allowed_token_ids, bad_words, end tokens, grammar) left no token to choose."
 
 
 class Engine:
@@ -30,10 +31,10 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._sequences) or self._in_flight is not None
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, guide: Guide | None = None) -> None:
         """The caller has checked the request against `limits`, and its id is new."""
         seed = self._seeds.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
-        self._sequences[request.id] = Sequence(request, seed, len(self.scheduler.pools))
+        self._sequences[request.id] = Sequence(request, seed, len(self.scheduler.pools), guide)
         self.scheduler.add(self._sequences[request.id])
 
     def abort(self, request_id: int) -> None:
@@ -51,8 +52,9 @@ class Engine:
             (previous, wait), self._in_flight = self._in_flight, None
             updates = self._commit(previous.rows, wait())
         if step:
-            banned = {at: ids for at, row in enumerate(step.rows) if (ids := row.sequence.banned_tokens())}
-            self._in_flight = step, self.runner.sample(step.plan, banned)
+            sampling = ((at, row.sequence) for at, row in enumerate(step.rows) if row.samples)
+            constraints = {at: found for at, sequence in sampling if (found := sequence.constraint())}
+            self._in_flight = step, self.runner.sample(step.plan, constraints)
         return updates
 
     def stats(self) -> Stats:
@@ -78,9 +80,12 @@ class Engine:
                 sequence.prompt_scores += scores
                 if not all(math.isfinite(score.logprob) for score in scores):
                     fault = Fault.NON_FINITE_LOGITS
-            if fault:
-                self._corrupted += fault == Fault.NON_FINITE_LOGITS
-                update = Update(sequence.id, [], finish_reason="error", error=_FAULT_MESSAGES[fault])
+            if fault == Fault.NON_FINITE_LOGITS:
+                self._corrupted += 1
+                update = Update(sequence.id, [], finish_reason="error", error=_NON_FINITE)
+            elif fault or sequence.error:
+                param = "structured_outputs" if sequence.guide else "allowed_token_ids"
+                update = Update(sequence.id, [], None, None, "error", sequence.error or _DEAD_END, param)
             elif samples:
                 update = self._accept(sequence, tokens[at], result, at)
             else:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jaxserve.engine.guide import Constraint
 from jaxserve.engine.request import Sampling, TokenScore
 
 ON_DEVICE = -1  # Stands for a token or a length that the device has and the host may not know yet.
@@ -89,5 +90,5 @@ class Runner(Protocol):
 
     def forward(self, plan: Plan) -> None: ...
 
-    def sample(self, plan: Plan, banned: Mapping[int, Sequence[int]]) -> Callable[[], Result]:
-        """Follows `forward(plan)`. `banned` maps rows to token ids. The returned function waits for the result."""
+    def sample(self, plan: Plan, constraints: Mapping[int, Constraint]) -> Callable[[], Result]:
+        """Follows `forward(plan)`. `constraints` are by row. The returned function waits for the result."""

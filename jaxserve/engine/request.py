@@ -21,6 +21,7 @@ class Sampling:
     seed: int | None = None  # unsigned, 64 bits
     end_ids: frozenset[int] = frozenset()
     min_tokens: int = 0
+    withheld_ids: tuple[int, ...] = ()  # until there are `min_tokens`
     logit_bias: dict[int, float] = dataclasses.field(default_factory=dict)
     allowed_token_ids: tuple[int, ...] | None = None
     banned_phrases: tuple[tuple[int, ...], ...] = ()
@@ -55,6 +56,7 @@ class Update:
     prompt_scores: list[TokenScore] | None = None  # from the prompt's second token on; in the first update only
     finish_reason: FinishReason | None = None
     error: str | None = None
+    error_param: str | None = None  # set if the request itself was at fault
 
 
 @dataclasses.dataclass(frozen=True)

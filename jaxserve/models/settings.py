@@ -56,7 +56,9 @@ class Settings:
             new, old = new[layer_type], old.get(layer_type, {})
         kinds = {given.get(key) for given in (new, old) for key in ("rope_type", "type")} - {None, "default"}
         if len(kinds) > 1:
-            raise StartupError(f"The config names two kinds of rotary scaling: {' and '.join(sorted(kinds))}.")
+            raise StartupError(
+                f"The config names two kinds of rotary scaling: {' and '.join(sorted(map(str, kinds)))}."
+            )
         outside = {key: self.optional(key, float, None) for key in ("rope_theta", "partial_rotary_factor")}
         parameters = {"rope_theta": 10_000.0, "original_max_position_embeddings": self.size("max_position_embeddings")}
         for given in (defaults, outside, new, old):

@@ -28,6 +28,9 @@ class Programs:
         def logits(count: int) -> Any:
             return shapes.array(count, vocab, dtype=jnp.float32)
 
+        def bits(count: int) -> Any:
+            return shapes.array(count, -(-vocab // 8), dtype=jnp.uint8)
+
         def rows(count: int) -> Rows:
             return Rows(shapes.array(count, ROW_WIDTH))
 
@@ -57,10 +60,9 @@ class Programs:
             (1,),
             lambda _: (sampler, ints(), ints(vocab), shapes.array(vocab, dtype=jnp.float32)),
         )
+        self.forbid = Program(jax.jit(sampling.forbid), by_rows, lambda n: (logits(n), bits(n)))
         self.adjust = Program(
-            jax.jit(sampling.adjust),
-            by_rows,
-            lambda n: (logits(n), rows(n), sampler, shapes.array(n, -(-vocab // 8), dtype=jnp.uint8)),
+            jax.jit(sampling.adjust), by_rows, lambda n: (logits(n), rows(n), sampler, bits(n), ints(n))
         )
         self.keep_top_k, self.keep_top_p = (
             Program(jax.jit(stage, static_argnums=2), by_rows, lambda n: (logits(n), rows(n), bits_per_pass))

@@ -1,10 +1,11 @@
 """Launches the programs that a plan needs, and holds the state that lives on the device between steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
 
+from jaxserve.engine.guide import Constraint
 from jaxserve.engine.plan import Admission, Capacity, Plan, Result, Scores
 from jaxserve.models.base import CausalLM
 from jaxserve.runner.forward import CacheState, Forwarded
@@ -55,7 +56,7 @@ class DeviceRunner:
             size, self._weights, self.cache, self._sampler.last_tokens, packed
         )
 
-    def sample(self, plan: Plan, banned: Mapping[int, Sequence[int]]) -> Callable[[], Result]:
+    def sample(self, plan: Plan, constraints: Mapping[int, Constraint]) -> Callable[[], Result]:
         assert self._forwarded is not None
         forwarded, self._forwarded = self._forwarded, None
         programs, asked = self._programs, self._settings[plan.slots[plan.samples]]
@@ -64,8 +65,11 @@ class DeviceRunner:
             self._weights, forwarded.last_hidden, forwarded.rows, forwarded.positions
         )
         logits = raw
-        if banned or asked["adjusts"].any():
-            logits = programs.adjust[size](logits, rows, self._sampler, self._bitmask(banned, size))
+        if any(constraint.allowed is not None for constraint in constraints.values()):
+            logits = programs.forbid[size](logits, self._outside_grammars(constraints, size))
+        reported = logits
+        if asked["adjusts"].any() or any(each.banned or each.forced is not None for each in constraints.values()):
+            logits = programs.adjust[size](logits, rows, self._sampler, *self._banned_and_forced(constraints, size))
         if asked["top_k"].any():
             logits = programs.keep_top_k[size](logits, rows)
         if (asked["top_p"] < 1).any():
@@ -73,7 +77,7 @@ class DeviceRunner:
         if asked["temperature"].any():
             logits = programs.add_noise[size](logits, rows, positions)
         self._sampler, tokens, chosen = programs.choose[size](self._sampler, raw, logits, rows)
-        scores = programs.score[size](raw, tokens) if asked["scores"].any() else None
+        scores = programs.score[size](reported, tokens) if asked["scores"].any() else None
         prompt_scores = self._score_prompts(forwarded, plan.to_score)
         for array in jax.tree.leaves((chosen, scores, prompt_scores)):
             array.copy_to_host_async()  # Now, or the copy would queue behind the next forward pass.
@@ -105,12 +109,21 @@ class DeviceRunner:
         bias[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
         self._sampler = self._programs.install[1](self._sampler, np.int32(slot), seen, bias)
 
-    def _bitmask(self, banned: Mapping[int, Sequence[int]], rows: int) -> np.ndarray:
-        mask = np.zeros((rows, -(-self._vocab_size // 8)), np.uint8)
-        for row, tokens in banned.items():
-            for token in tokens:
-                mask[row, token >> 3] |= 1 << (token & 7)
-        return mask
+    def _outside_grammars(self, constraints: Mapping[int, Constraint], rows: int) -> np.ndarray:
+        forbidden = np.zeros((rows, -(-self._vocab_size // 8)), np.uint8)
+        for row, constraint in constraints.items():
+            if constraint.allowed is not None:
+                forbidden[row] = ~constraint.allowed[: forbidden.shape[1]]
+        return forbidden
+
+    def _banned_and_forced(self, constraints: Mapping[int, Constraint], rows: int) -> tuple[np.ndarray, np.ndarray]:
+        banned, forced = np.zeros((rows, -(-self._vocab_size // 8)), np.uint8), np.full(rows, -1, np.int32)
+        for row, constraint in constraints.items():
+            for token in constraint.banned:
+                banned[row, token >> 3] |= 1 << (token & 7)
+            if constraint.forced is not None:
+                forced[row] = constraint.forced
+        return banned, forced
 
     def _score_prompts(self, forwarded: Forwarded, to_score: np.ndarray) -> list[tuple[jax.Array, ...]]:
         """Only the requested logprobs leave the device, and never a position's logits."""

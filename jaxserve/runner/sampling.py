@@ -31,17 +31,24 @@ def install(state: SamplerState, slot: jax.Array, seen: jax.Array, bias: jax.Arr
     return state._replace(seen=state.seen.at[slot].set(seen), bias=state.bias.at[slot].set(bias))
 
 
-def adjust(logits: jax.Array, rows: Rows, state: SamplerState, banned: jax.Array) -> jax.Array:
-    """Biases, penalties and bans. `banned` is [S, V/8]: a bit for each token, lowest first."""
+def forbid(logits: jax.Array, forbidden: jax.Array) -> jax.Array:
+    """`forbidden` is [S, V/8]: a bit for each token, lowest first."""
+    return jnp.where(jnp.unpackbits(forbidden, axis=1, count=logits.shape[1], bitorder="little") != 0, -jnp.inf, logits)
+
+
+def adjust(logits: jax.Array, rows: Rows, state: SamplerState, banned: jax.Array, forced: jax.Array) -> jax.Array:
+    """Biases, penalties and bans. A row whose `forced` [S] is a token, not -1, gets that token regardless."""
     slots, adjusts = rows.column("slot"), _per_row(rows, "adjusts") != 0
     seen, bias = jnp.where(adjusts, state.seen[slots], 0), jnp.where(adjusts, state.bias[slots], 0)
     logits += bias
+    is_masked = logits == -jnp.inf
     penalty = jnp.where(seen > 0, _per_row(rows, "repetition_penalty"), 1)
     logits = jnp.clip(jnp.where(logits > 0, logits / penalty, logits * penalty), -_LARGEST_LOGIT, _LARGEST_LOGIT)
     counts = seen >> 1
     logits -= _per_row(rows, "frequency_penalty") * counts + _per_row(rows, "presence_penalty") * (counts > 0)
-    is_banned = jnp.unpackbits(banned, axis=1, count=logits.shape[1], bitorder="little") != 0
-    return jnp.where(is_banned | (bias == -jnp.inf), -jnp.inf, logits)
+    logits = forbid(jnp.where(is_masked, -jnp.inf, logits), banned)
+    only_forced = jnp.where(jnp.arange(logits.shape[1]) == forced[:, None], 0, -jnp.inf)
+    return jnp.where(forced[:, None] >= 0, only_forced, logits)
 
 
 def keep_top_k(logits: jax.Array, rows: Rows, bits_per_pass: int) -> jax.Array:
@@ -91,7 +98,7 @@ def choose(
 
 
 def score(raw: jax.Array, tokens: jax.Array, alternatives: int) -> tuple[jax.Array, ...]:
-    """The fields of `Scores` for `tokens` [S], under the model's own distribution."""
+    """The fields of `Scores` for `tokens` [S], before any stage but a grammar."""
     normaliser = jax.nn.logsumexp(raw, axis=1, keepdims=True)
     chosen = jnp.take_along_axis(raw, tokens[:, None], axis=1)
     top, top_ids = jax.lax.top_k(raw, alternatives)

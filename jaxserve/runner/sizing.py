@@ -47,6 +47,8 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
         )
 
     sizer = _PoolSizer(model, limits)
+    if config.num_gpu_blocks_override and config.kv_cache_memory_bytes:
+        raise StartupError("--num-gpu-blocks-override and --kv-cache-memory-bytes both size the cache. Give one.")
     if config.num_gpu_blocks_override:
         longest, remedy = config.num_gpu_blocks_override * page_size, "raise --num-gpu-blocks-override"
     elif config.kv_cache_memory_bytes:

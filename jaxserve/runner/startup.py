@@ -56,6 +56,8 @@ def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool)
         programs = Programs(model, capacity, device, config.max_logprobs, Placeholders())
         if warm_up:
             compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.
+        elif device.is_gpu:  # The pools will leave it no room for a copy of the head, the largest weight.
+            compile_all([programs.head])
         runner = DeviceRunner(model, capacity, device.backend, programs)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):

@@ -9,6 +9,7 @@ import pydantic
 import pydantic_core
 
 from jaxserve.errors import RequestError, did_you_mean
+from jaxserve.text.grammar.structured import StructuredOutputsParams
 from jaxserve.text.params import SamplingParams, Unset
 
 _ANY: Any = object()
@@ -30,15 +31,11 @@ _METADATA = dict.fromkeys(
 # vLLM's fields that jaxserve does not build, each with the value that asks for nothing.
 _NOT_SUPPORTED: dict[str, Any] = {
     "modalities": ["text"],
-    "response_format": {"type": "text"},
-    "include_reasoning": True,
     "priority": 0,
     "best_of": 1,
     "use_beam_search": False,
     "length_penalty": 1,
-    "spaces_between_special_tokens": True,
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")),
-    **dict.fromkeys(("guided_whitespace_pattern", "guided_decoding_backend", "thinking_token_budget", "suffix")),
+    "suffix": None,
     **dict.fromkeys(("documents", "logprob_token_ids", "repetition_detection", "stream_interval", "vllm_xargs")),
     **dict.fromkeys(("mm_processor_kwargs", "kv_transfer_params", "functions", "function_call", "prompt_embeds")),
 }
@@ -54,12 +51,13 @@ class Strict(pydantic.BaseModel):
         if not isinstance(given, dict):
             return given
         present = {name: value for name, value in given.items() if value is not None}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
         for name, value in present.items():
-            if name in cls.model_fields or cls.tolerated.get(name) in (_ANY, value):
+            if name in known or cls.tolerated.get(name) in (_ANY, value):
                 continue
             if name in cls.tolerated:
                 raise RequestError(f"{name} is not supported in this version of jaxserve.", name)
-            raise RequestError(f"Unknown field {name}.{did_you_mean(name, cls.model_fields)}", name)
+            raise RequestError(f"Unknown field {name}.{did_you_mean(name, known)}", name)
         return present
 
 
@@ -93,6 +91,29 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
+class JsonSchemaFormat(Strict):
+    tolerated: ClassVar[dict[str, Any]] = dict.fromkeys(("name", "description", "strict"), _ANY)  # It is always strict.
+
+    json_schema: dict[str, Any] = pydantic.Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(Strict):
+    tolerated: ClassVar[dict[str, Any]] = {"disable_additional_properties": False, "disable_fallback": _ANY}
+
+    json_schema: Any = pydantic.Field(None, alias="json")
+    regex: Any = None
+    choice: Any = None
+    grammar: Any = None
+    json_object: Any = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+
 class GenerationBody(Body):
     """`SamplingParams` checks the sampling fields, so that HTTP and the library refuse the same things."""
 
@@ -117,10 +138,21 @@ class GenerationBody(Body):
     skip_special_tokens: Any = None
     truncate_prompt_tokens: Any = None
     truncation_side: Any = None
+    thinking_token_budget: Any = None
+    spaces_between_special_tokens: Any = None
     prompt_logprobs: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logit_bias: dict[str, float] = {}
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    guided_whitespace_pattern: str | None = None
+    guided_decoding_backend: Literal["auto", "guidance"] = "auto"
 
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -136,13 +168,15 @@ class GenerationBody(Body):
 
     @contextlib.contextmanager
     def errors_in_its_own_words(self) -> Iterator[None]:
-        """The layers below know the limit on a reply only as `max_tokens`."""
+        """The layers below know some fields under only one of their names."""
+        own_names = {"structured_outputs": " and ".join(self._constraints())}
+        if self.max_completion_tokens is not None:
+            own_names["max_tokens"] = "max_completion_tokens"
         try:
             yield
         except RequestError as error:
-            if error.param == "max_tokens" and self.max_completion_tokens is not None:
-                name = "max_completion_tokens"
-                raise RequestError(str(error).replace("max_tokens", name), name) from None
+            if error.param and (name := own_names.get(error.param)):
+                raise RequestError(str(error).replace(error.param, name), name.split()[0]) from None
             raise
 
     def sampling_params(self, **replaced: Any) -> SamplingParams:
@@ -158,8 +192,33 @@ class GenerationBody(Body):
             field.name: getattr(self, field.name, None) for field in dataclasses.fields(SamplingParams)
         }
         max_tokens = Unset.UNSET if self.token_limit is None else self.token_limit
-        fields.update(logit_bias=logit_bias, max_tokens=max_tokens)
+        fields.update(logit_bias=logit_bias, max_tokens=max_tokens, structured_outputs=self._structured_outputs())
         return SamplingParams(**fields | replaced)
+
+    def _constraints(self) -> dict[str, dict[str, Any]]:
+        """What each field that shapes the answer asks for, in the words of `StructuredOutputsParams`."""
+        legacy = {kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")}
+        found = {f"guided_{kind}": {kind: given} for kind, given in legacy.items() if given is not None}
+        if (format := self.response_format) and format.type == "json_object":
+            found["response_format"] = {"json_object": True}
+        elif format and format.type == "json_schema":
+            found["response_format"] = {"json": format.json_schema and format.json_schema.json_schema}
+        if self.structured_outputs:
+            found["structured_outputs"] = self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True)
+        return found
+
+    def _structured_outputs(self) -> StructuredOutputsParams | None:
+        if (format := self.response_format) and (format.type == "json_schema") != bool(format.json_schema):
+            raise RequestError(
+                "response_format needs json_schema if, and only if, that is its type.", "response_format"
+            )
+        asked = [*self._constraints().values()]
+        if self.guided_whitespace_pattern is not None and asked:
+            asked.append({"whitespace_pattern": self.guided_whitespace_pattern})
+        merged = {key: value for each in asked for key, value in each.items()}
+        if len(merged) < sum(map(len, asked)):
+            raise RequestError("structured_outputs ask for the same thing twice. Give one.", "structured_outputs")
+        return StructuredOutputsParams(**merged) if asked else None
 
 
 class ConversationFields(Strict):
@@ -176,7 +235,8 @@ class ConversationFields(Strict):
 class ChatBody(GenerationBody, ConversationFields):
     logprobs: bool = False
     top_logprobs: int = 0
-    tool_choice: Any = None
+    include_reasoning: bool = True
+    tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
 
 

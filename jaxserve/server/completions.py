@@ -38,27 +38,27 @@ class CompletionGeneration(Generation):
         super().__init__(service, body)
         self.body = body
         service.frontend.check_logprobs(body.logprobs, "logprobs")
+        service.frontend.check_logprobs(body.prompt_logprobs, "prompt_logprobs")
         score_only = body.echo and body.token_limit == 0
         replaced: Json = {"max_tokens": Unset.UNSET} if score_only else {}
         if body.echo and body.logprobs is not None:
             replaced["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         params = body.sampling_params(**replaced)
-        self.replies, self._prompts = [], []
+        self._prompts: list[str | list[int]] = []
         for content in _prompts(body.prompt):
-            prompt = Prompt(content, body.add_special_tokens)
-            self.replies += service.frontend.start_replies(prompt, params, score_only=score_only)
+            self.start(Prompt(content, body.add_special_tokens), params, score_only=score_only)
             self._prompts += [content] * params.n
         self._cursors: dict[int, _Cursor] = {}  # of the choices that have begun
 
     def whole_choice(self, index: int, delta: Delta) -> Json:
         reply, is_first = self.replies[index], index not in self._cursors
         cursor = self._cursors.setdefault(index, _Cursor())
-        text, scored = delta.text, list[tuple[int, TokenScore | None, int]]()
+        text, scored = delta.content, list[tuple[int, TokenScore | None, int]]()
         if is_first and self.body.echo:
             echoed, offsets = self._echo(reply, self._prompts[index])
             text, cursor.offset = echoed + text, len(echoed)
             scored += zip(reply.request.prompt, [None, *(reply.prompt_scores or ())], offsets, strict=False)
-        scored += zip(delta.token_ids, delta.scores, map(cursor.advance, delta.token_bytes), strict=False)
+        scored += [(token.id, token.score, cursor.advance(token.shown)) for token in delta.tokens]
         logprobs = None if self.body.logprobs is None else self._logprobs(scored)
         return {"text": text, "logprobs": logprobs} | (self.prompt_fields(reply) if is_first else {})
 
@@ -69,7 +69,7 @@ class CompletionGeneration(Generation):
         cursor = _Cursor()
         offsets = [cursor.advance(self.tokenizer.token_bytes(token)) for token in reply.request.prompt]
         text = self.tokenizer.decode(reply.request.prompt)
-        if isinstance(given, str) and self.body.truncate_prompt_tokens is None:
+        if isinstance(given, str) and (self.body.truncate_prompt_tokens is None or text.endswith(given)):
             text = given
         hidden = max(cursor.offset - len(text), 0)
         return text, [max(offset - hidden, 0) for offset in offsets]

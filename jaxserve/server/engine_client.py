@@ -12,6 +12,7 @@ from jaxserve.checkpoints.hub import Checkpoint
 from jaxserve.config import EngineConfig
 from jaxserve.engine.request import Limits, Request, Stats, Update
 from jaxserve.errors import JaxserveError, StartupError
+from jaxserve.text.grammar.guide import GuideSpec, Vocabulary
 
 Inbox = asyncio.Queue[Update]
 _STOPPED = "The engine has stopped."
@@ -52,11 +53,16 @@ class EngineClient:
         self.fail_all(_STOPPED)
         return JaxserveError(await self._cause_of_death())
 
-    def add(self, requests: list[Request]) -> Inbox:
+    def use_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self._socket.setblocking(True)  # Nothing else is running yet, and the engine should begin before we do.
+        self._socket.sendall(wire.frame(wire.UseVocabulary(vocabulary)))
+        self._socket.setblocking(False)
+
+    def add(self, requests: list[Request], guide: GuideSpec | None) -> Inbox:
         inbox = Inbox()
         self._inboxes |= {request.id: inbox for request in requests}
         if self.alive:
-            self._writer.write(wire.frame(wire.Add(requests)))
+            self._writer.write(wire.frame(wire.Add(requests, guide)))
         else:
             self.fail_all(_STOPPED)
         return inbox

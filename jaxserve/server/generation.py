@@ -10,14 +10,19 @@ from typing import ClassVar
 
 from starlette.responses import Response
 
+from jaxserve.errors import RequestError
 from jaxserve.outputs import prompt_logprobs
 from jaxserve.server.bodies import GenerationBody, StreamOptions
 from jaxserve.server.responses import EventStream, Json, WholeResponse
 from jaxserve.server.service import Service
-from jaxserve.text.reply import Delta, Reply
+from jaxserve.text.params import SamplingParams
+from jaxserve.text.prompts import Prompt
+from jaxserve.text.reply import Delta, Reply, Token
 from jaxserve.version import __version__
 
 LOWEST_LOGPROB = -9999.0
+# The engine holds a copy of the prompt for each choice, and no request may exhaust its memory.
+_MOST_CHOICES, _MOST_PROMPT_TOKENS = 16384, 1 << 23
 
 
 class Generation(abc.ABC):
@@ -26,14 +31,14 @@ class Generation(abc.ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    replies: list[Reply]  # by choice: `n` for the first prompt, then `n` for the second...
 
     def __init__(self, service: Service, body: GenerationBody) -> None:
         service.check_model(body)
         self.service = service
         self.tokenizer = service.frontend.tokenizer
         self._body = body
-        self._completion_tokens = 0
+        self.replies: list[Reply] = []  # by choice: `n` for the first prompt, then `n` for the second...
+        self._prompt_tokens = self._completion_tokens = self._reasoning_tokens = 0
 
     @abc.abstractmethod
     def whole_choice(self, index: int, delta: Delta) -> Json:
@@ -48,6 +53,28 @@ class Generation(abc.ABC):
     def top_level(self) -> Json:
         return {}
 
+    def first_chunk_fields(self) -> Json:
+        """Top-level fields that are known only once the prompt has run."""
+        return {}
+
+    def visible_tokens(self, delta: Delta) -> list[Token]:
+        return delta.tokens
+
+    def start(self, prompt: Prompt, params: SamplingParams, *, score_only: bool = False) -> None:
+        """Adds the prompt's `n` replies."""
+        limit = self.service.frontend.limits.max_model_len
+        if isinstance(params.max_tokens, int) and params.max_tokens > limit:
+            message = f"max_tokens ({params.max_tokens}) exceeds this model's maximum context length of {limit} tokens."
+            raise RequestError(message, "max_tokens")
+        replies = self.service.frontend.start_replies(prompt, params, score_only=score_only)
+        self.replies += replies
+        self._prompt_tokens += len(replies[0].request.prompt)
+        if len(self.replies) > _MOST_CHOICES or self._prompt_tokens * params.n > _MOST_PROMPT_TOKENS:
+            limits = f"{_MOST_CHOICES} choices and {_MOST_PROMPT_TOKENS} prompt tokens"
+            raise RequestError(
+                f"A request may have {limits}, each prompt counting n times.", "n" if params.n > 1 else "prompt"
+            )
+
     def respond(self, headers: Mapping[str, str]) -> Response:
         label = self._body.request_id or headers.get("x-request-id") or uuid.uuid4().hex
         self._envelope = {
@@ -58,7 +85,6 @@ class Generation(abc.ABC):
             "system_fingerprint": f"jaxserve-{__version__}",
         }
         self._samples = self._body.n or 1
-        self._prompt_tokens = sum(len(reply.request.prompt) for reply in self.replies[:: self._samples])
         return EventStream(self._chunks()) if self._body.stream else WholeResponse(self._whole)
 
     def token_name(self, token: int) -> str:
@@ -66,12 +92,14 @@ class Generation(abc.ABC):
 
     def prompt_fields(self, reply: Reply) -> Json:
         fields: Json = {"prompt_token_ids": reply.request.prompt} if self._body.return_token_ids else {}
-        if self._body.prompt_logprobs is not None and (tables := prompt_logprobs(reply, self.tokenizer)):
+        wanted = self._body.prompt_logprobs
+        if wanted is not None and (tables := prompt_logprobs(reply, self.tokenizer)):
             fields["prompt_logprobs"] = [
                 table
                 and {
                     str(token): dataclasses.replace(entry, logprob=max(entry.logprob, LOWEST_LOGPROB))
-                    for token, entry in table.items()
+                    for at, (token, entry) in enumerate(table.items())
+                    if at == 0 or entry.rank <= wanted  # `echo` may have asked for more.
                 }
                 for table in tables
             ]
@@ -80,7 +108,7 @@ class Generation(abc.ABC):
     async def _whole(self) -> Json:
         async with contextlib.aclosing(self.service.run(self.replies, self._samples)) as deltas:
             async for _, delta in deltas:
-                self._completion_tokens += len(delta.token_ids)
+                self._count(delta)
         wholes = enumerate(reply.whole() for reply in self.replies)
         choices = [self._choice(index, whole, self.whole_choice(index, whole)) for index, whole in wholes]
         return self._envelope | {"choices": choices, "usage": self._usage()} | self.top_level()
@@ -96,14 +124,21 @@ class Generation(abc.ABC):
             yield chunk(fields)
         async with contextlib.aclosing(self.service.run(self.replies, self._samples)) as deltas:
             async for index, delta in deltas:
-                self._completion_tokens += len(delta.token_ids)
-                yield chunk({"choices": [self._choice(index, delta, self.chunk_choice(index, delta))]})
+                self._count(delta)
+                choice = self._choice(index, delta, self.chunk_choice(index, delta))
+                yield chunk({"choices": [choice]} | self.first_chunk_fields())
         if options.include_usage:
             yield self._envelope | {"choices": [], "usage": self._usage()}
 
     def _choice(self, index: int, delta: Delta, fields: Json) -> Json:
         choice = {"index": index, **fields, "finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
-        return choice | {"token_ids": delta.token_ids} if self._body.return_token_ids else choice
+        if self._body.return_token_ids:
+            choice["token_ids"] = [token.id for token in self.visible_tokens(delta)]
+        return choice
+
+    def _count(self, delta: Delta) -> None:
+        self._completion_tokens += len(delta.tokens)
+        self._reasoning_tokens += delta.reasoning_tokens
 
     def _usage(self) -> Json:
         return {
@@ -111,5 +146,5 @@ class Generation(abc.ABC):
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": 0},
-            "completion_tokens_details": {"reasoning_tokens": 0},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }

@@ -38,6 +38,8 @@ class _Server(uvicorn.Server):
 
 async def _run(config: ServerConfig, frontend: Frontend, engine: EngineClient, listener: socket.socket) -> None:
     frontend.limits = await engine.ready()
+    engine.use_vocabulary(frontend.vocabulary)
+    frontend.vocabulary.prepare()
     api_keys = config.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
     server = _Server(
         uvicorn.Config(

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Sequence
+from typing import Any
 
 from jaxserve.config import ServerConfig
 from jaxserve.errors import GenerationError, RequestError
@@ -28,25 +29,28 @@ class Service:
             names = ", ".join(self.config.model_names)
             raise UnknownModelError(f"The model `{body.model}` does not exist. This server has: {names}.", "model")
 
-    def chat_prompt(self, fields: ConversationFields, *, with_tools: bool = True) -> Prompt:
+    def chat_prompt(self, fields: ConversationFields, tool_choice: Any = None, parallel: bool = True) -> Prompt:
         if fields.chat_template and not self.config.trust_request_chat_template:
             message = "A request's own chat_template needs the server's --trust-request-chat-template."
             raise RequestError(message, "chat_template")
         chat = Chat(
             messages=fields.messages or [],
-            tools=fields.tools if with_tools else None,
+            tools=fields.tools,
             chat_template=fields.chat_template,
             chat_template_kwargs=fields.chat_template_kwargs,
             reasoning_effort=fields.reasoning_effort,
             add_generation_prompt=fields.add_generation_prompt,
             continue_final_message=fields.continue_final_message,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel,
+            shows_tools=not (tool_choice == "none" and self.config.exclude_tools_when_tool_choice_none),
         )
         return self.frontend.prompts.chat(chat, add_special_tokens=bool(fields.add_special_tokens))
 
     async def run(self, replies: Sequence[Reply], samples: int) -> AsyncGenerator[tuple[int, Delta], None]:
         """Yields deltas with their reply's index. Closing it early aborts the rest. Each prompt has `samples`."""
         running = {reply.request.id: index for index, reply in enumerate(replies)}
-        inbox = self.engine.add([reply.request for reply in replies])
+        inbox = self.engine.add([reply.request for reply in replies], replies[0].steering.guide)
         try:
             while running:
                 update = await inbox.get()
@@ -56,13 +60,17 @@ class Service:
                 if index % samples == 0 and not reply.length:
                     self.metrics.prompt_tokens += len(reply.request.prompt)
                 delta = reply.feed(update)
-                self.metrics.generation_tokens += len(delta.token_ids)
+                self.metrics.generation_tokens += len(delta.tokens)
                 if delta.finish_reason:
                     self.metrics.finished[delta.finish_reason] += 1
                     self.engine.abort([update.request_id])
                     del running[update.request_id]
                 if reply.error:
-                    raise GenerationError(reply.error)
+                    raise (
+                        RequestError(reply.error, reply.error_param)
+                        if reply.error_param
+                        else GenerationError(reply.error)
+                    )
                 yield index, delta
         finally:
             self.metrics.finished["abort"] += len(running)

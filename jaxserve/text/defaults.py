@@ -57,6 +57,8 @@ class Defaults:
 
         named = [source.get("eos_token_id") for source in (model, model.get("text_config") or {}, own, file, override)]
         end_ids = [token for ids in (tokenizer_eos, *named) for token in (ids if isinstance(ids, list) else [ids])]
+        if invalid := [token for token in end_ids if token is not None and not is_integer(token)]:
+            raise StartupError(f"eos_token_id must be a token id or a list of them, not {invalid[0]!r}.")
         return cls(
             values=_NEUTRAL | adopted | ({"max_tokens": max_tokens} if max_tokens else {}),
             max_tokens_ceiling=max_tokens if chosen or override.get("max_new_tokens") else None,

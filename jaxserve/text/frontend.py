@@ -1,6 +1,7 @@
 """From a prompt and `SamplingParams` to the engine's requests. Everything that can be refused is refused here."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable
 
@@ -9,9 +10,11 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.request import Limits, Request, Sampling
 from jaxserve.errors import RequestError
 from jaxserve.text.defaults import Defaults
+from jaxserve.text.grammar.guide import Vocabulary
 from jaxserve.text.params import GREEDY_BELOW, SamplingParams, Unset, is_integer
 from jaxserve.text.prompts import Prompt, PromptBuilder
 from jaxserve.text.reply import Reply
+from jaxserve.text.steering import Steerer
 from jaxserve.text.tokenizer import Tokenizer
 
 _RAW_MAX_TOKENS = 16
@@ -26,8 +29,14 @@ class Frontend:
         self.tokenizer = Tokenizer(source)
         self.defaults = Defaults.load(config, checkpoint, model_config, self.tokenizer.eos_id)
         self.prompts = PromptBuilder(config, self.tokenizer, self.defaults.end_ids, str(model_config.get("model_type")))
+        self._steerer = Steerer(config, self.tokenizer, self.prompts)
         self._max_logprobs = config.max_logprobs
         self._ids = itertools.count()
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        eos = min(self.defaults.end_ids, default=0) if self.tokenizer.eos_id is None else self.tokenizer.eos_id
+        return Vocabulary(self.tokenizer.as_json(), self.limits.vocab_size, eos)
 
     def start_replies(self, prompt: Prompt, params: SamplingParams, *, score_only: bool = False) -> list[Reply]:
         """One reply for each of the `n` samples. With `score_only` they generate nothing."""
@@ -35,11 +44,12 @@ class Frontend:
         token_ids = self._fit_prompt(prompt, params, needs_room=not score_only)
         max_tokens = 0 if score_only else self._max_tokens(params, len(token_ids), prompt.is_chat)
         sampling = self._sampling(params, max_tokens)
+        steering = self._steerer.steer(prompt, token_ids, params, self.vocabulary)
         replies = []
         for sample in range(params.n):
             seed = None if params.seed is None or params.seed == -1 else (int(params.seed) + sample) % 2**64
             request = Request(next(self._ids), token_ids, dataclasses.replace(sampling, seed=seed))
-            replies.append(Reply(request, params, self.tokenizer))
+            replies.append(Reply(request, params, steering, self.tokenizer))
         return replies
 
     def check_ids(self, token_ids: Iterable[int], param: str) -> list[int]:
@@ -76,7 +86,7 @@ class Frontend:
             if keep > limit:
                 message = f"truncate_prompt_tokens ({keep}) exceeds the maximum context length of {limit} tokens."
                 raise RequestError(message, "truncate_prompt_tokens")
-            keep = longest if keep == -1 else keep
+            keep = longest if keep == -1 else min(keep, longest)
             token_ids = token_ids[:keep] if params.truncation_side == "right" else token_ids[-keep:]
         if not token_ids:
             raise RequestError(f"The {param} is empty: there must be at least one token to continue.", param)
@@ -86,14 +96,9 @@ class Frontend:
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int, is_chat: bool) -> int:
         limit, asked = self.limits.max_model_len, params.max_tokens
-        if asked is Unset.UNSET and not is_chat:
-            asked = self.defaults.values.get("max_tokens", _RAW_MAX_TOKENS)
-        elif asked is Unset.UNSET or asked is None:
-            asked = self.defaults.values.get("max_tokens", limit)
-        elif asked > limit:
-            message = f"max_tokens ({asked}) exceeds this model's maximum context length of {limit} tokens."
-            raise RequestError(message, "max_tokens")
-        allowed = int(min(asked, limit - prompt_length, self.defaults.max_tokens_ceiling or limit))
+        if asked is Unset.UNSET:
+            asked = self.defaults.values.get("max_tokens", limit if is_chat else _RAW_MAX_TOKENS)
+        allowed = int(min(asked or limit, limit - prompt_length, self.defaults.max_tokens_ceiling or limit))
         if params.min_tokens > allowed:
             message = f"min_tokens ({params.min_tokens}) exceeds the {allowed} tokens that this reply may have."
             raise RequestError(message, "min_tokens")
@@ -102,8 +107,7 @@ class Frontend:
     def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
         vocab_size = self.limits.vocab_size
         end_ids = frozenset(self.check_ids(params.stop_token_ids or (), "stop_token_ids"))
-        if not params.ignore_eos:
-            end_ids |= {token for token in self.defaults.end_ids if 0 <= token < vocab_size}
+        all_end_ids = end_ids | {token for token in self.defaults.end_ids if 0 <= token < vocab_size}
         bias = params.logit_bias or {}
         biases = (min(max(value, -100), 100) for value in bias.values())
         allowed = tuple(self.check_ids(params.allowed_token_ids or (), "allowed_token_ids"))
@@ -112,7 +116,9 @@ class Frontend:
             for word in params.bad_words or ()
             for space in ("", " ")
         } - {()}
-        banned_first = {phrase[0] for phrase in phrases if len(phrase) == 1} | (end_ids if params.min_tokens else set())
+        banned_first = {phrase[0] for phrase in phrases if len(phrase) == 1} | (
+            all_end_ids if params.min_tokens else set()
+        )
         if allowed and banned_first.issuperset(allowed):
             raise RequestError("bad_words or min_tokens rule out all of allowed_token_ids.", "allowed_token_ids")
         temperature, top_k = float(params.temperature or 0), int(params.top_k or 0)
@@ -125,7 +131,8 @@ class Frontend:
             repetition_penalty=min(max(float(params.repetition_penalty or 1), 1e-30), 1e30),  # float32 must hold it
             frequency_penalty=float(params.frequency_penalty or 0),
             presence_penalty=float(params.presence_penalty or 0),
-            end_ids=end_ids,
+            end_ids=end_ids if params.ignore_eos else all_end_ids,
+            withheld_ids=tuple(all_end_ids),
             min_tokens=int(params.min_tokens),
             logit_bias=dict(zip(self.check_ids(bias, "logit_bias"), map(float, biases), strict=True)),
             allowed_token_ids=allowed or None,

@@ -34,8 +34,8 @@ def check_tools(tools: Any) -> None:
         )
         if not isinstance(function.get("parameters", {}), Mapping):
             raise _invalid(f"{where}.function.parameters", "must be a JSON schema object")
-        if function.get("strict"):
-            raise _invalid(f"{where}.function.strict", "is not supported in this version of jaxserve")
+        if not isinstance(function.get("strict", False), bool):
+            raise _invalid(f"{where}.function.strict", "must be true or false")
 
 
 def merge_system_messages(messages: list[Message]) -> list[Message]:
@@ -44,8 +44,10 @@ def merge_system_messages(messages: list[Message]) -> list[Message]:
     return [{"role": "system", "content": "\n\n".join(texts)}, *(m for m in messages if m["role"] != "system")]
 
 
-def text_of(content: str | Sequence[Mapping[str, str]] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content or ())
+def text_of(content: str | Sequence[Mapping[str, str] | str] | None) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part if isinstance(part, str) else part["text"] for part in content or ())
 
 
 def _message(given: Any, where: str, keep_parts: bool, keep_developer: bool) -> Message:

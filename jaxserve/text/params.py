@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from jaxserve.errors import RequestError
+from jaxserve.text.grammar.structured import StructuredOutputsParams
 
 GREEDY_BELOW = 1e-5  # a temperature
 
@@ -48,6 +49,9 @@ class SamplingParams:
     detokenize: bool = True
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None
+    spaces_between_special_tokens: bool = True  # In vLLM it matters only to tokenizers that jaxserve does not load.
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -83,8 +87,9 @@ def _number(low: float, high: float) -> Check:
     return lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool) and low <= value <= high  # type: ignore[operator]
 
 
-def _list_of(check: Check) -> Check:
-    return lambda value: isinstance(value, list | tuple | set | frozenset | range) and all(map(check, value))
+def _list_of(check: Check, longest: float = math.inf) -> Check:
+    kinds = list | tuple | set | frozenset | range
+    return lambda value: isinstance(value, kinds) and len(value) <= longest and all(map(check, value))
 
 
 def _text(value: Any) -> bool:
@@ -101,7 +106,7 @@ _BOOLEAN = (lambda value: isinstance(value, bool), "true or false")
 _COUNT = (_integer(0), "an integer of at least 0")
 _PENALTY = (_number(-2, 2), "a number from -2 to 2")
 _RULES: dict[str, tuple[Check, str]] = {
-    "n": (_integer(1, 16384), "an integer from 1 to 16384"),
+    "n": (_integer(1, 4096), "an integer from 1 to 4096"),
     "temperature": (_number(0, 2), "a number from 0 to 2"),
     "top_p": (_number(_ABOVE_ZERO, 1), "a number above 0 and at most 1"),
     "top_k": (_integer(-1), "an integer of at least 1, or 0 or -1 for no limit"),
@@ -112,7 +117,7 @@ _RULES: dict[str, tuple[Check, str]] = {
     "seed": (_integer(-(2**63), 2**63 - 1), "a signed 64-bit integer"),
     "max_tokens": (_integer(1), "an integer of at least 1"),
     "min_tokens": _COUNT,
-    "stop": (lambda value: _text(value) or _list_of(_text)(value), "a non-empty string or a list of them"),
+    "stop": (lambda value: _text(value) or _list_of(_text, 256)(value), "a non-empty string or a list of up to 256"),
     "stop_token_ids": (_list_of(is_integer), "a list of token ids"),
     "ignore_eos": _BOOLEAN,
     "include_stop_str_in_output": _BOOLEAN,
@@ -121,11 +126,14 @@ _RULES: dict[str, tuple[Check, str]] = {
         lambda value: _list_of(is_integer)(value) and len(value) > 0,
         "a non-empty list of token ids",
     ),
-    "bad_words": (_list_of(lambda word: _text(word) and not word.isspace()), "a list of strings that are not blank"),
+    "bad_words": (_list_of(lambda word: _text(word) and not word.isspace(), 1024), "up to 1024 strings, none blank"),
     "logprobs": _COUNT,
     "prompt_logprobs": _COUNT,
     "skip_special_tokens": _BOOLEAN,
     "detokenize": _BOOLEAN,
     "truncate_prompt_tokens": (lambda value: _integer(-1)(value) and value != 0, "an integer of at least 1, or -1"),
     "truncation_side": (lambda value: value in ("left", "right"), "left or right"),
+    "structured_outputs": (lambda value: isinstance(value, StructuredOutputsParams), "a StructuredOutputsParams"),
+    "thinking_token_budget": _COUNT,
+    "spaces_between_special_tokens": _BOOLEAN,
 }

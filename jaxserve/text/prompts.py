@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartupError
+from jaxserve.text.parsing.formats import ThoughtFormat
 from jaxserve.text.template import Chat, ChatTemplate
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -16,7 +17,9 @@ class Prompt:
 
     content: str | list[int]
     add_special_tokens: bool = True
-    is_chat: bool = False
+    is_chat: bool = False  # whether it has been through the template, here or before
+    chat: Chat | None = None  # what it was rendered from
+    is_parsed: bool = False  # whether a thought is looked for in the reply
 
 
 class PromptBuilder:
@@ -31,18 +34,26 @@ class PromptBuilder:
             sources = {"default": sources} if sources else {}
         try:
             self._templates = {name: ChatTemplate(tokenizer, text, self._variables) for name, text in sources.items()}
+            for template in self._templates.values():
+                template.check_syntax()
         except RequestError as error:
-            raise StartupError(f"--default-chat-template-kwargs is invalid: {error}") from None
+            raise StartupError(f"The chat template or its default variables are invalid. {error}") from None
+        self.source = "".join(sources.values())
         self._template = self._templates.get("default")
 
     def chat(self, chat: Chat, *, add_special_tokens: bool = False) -> Prompt:
-        template = self._templates.get("tool_use", self._template) if chat.tools else self._template
-        if chat.chat_template:
-            template = ChatTemplate(self._tokenizer, chat.chat_template, self._variables)
-        if template is None:
-            message = "This model has no chat template. Give it one with --chat-template, or send a plain prompt."
-            raise RequestError(message, "messages")
-        return Prompt(template.render(chat), add_special_tokens, is_chat=True)
+        rendered = self._template_for(chat).render(chat)
+        return Prompt(rendered, add_special_tokens, is_chat=True, chat=chat, is_parsed=True)
+
+    def invites_thought(self, prompt: Prompt, format: ThoughtFormat) -> bool:
+        """Whether a model may think after a prompt that neither opens nor closes a thought."""
+        if prompt.chat is None:
+            return format.is_in(self.source)
+        template = self._template_for(prompt.chat)
+        if "enable_thinking" not in template.source:
+            return format.is_in(template.source)
+        switched_off = {**(prompt.chat.chat_template_kwargs or {}), "enable_thinking": False}
+        return template.render(dataclasses.replace(prompt.chat, chat_template_kwargs=switched_off)) != prompt.content
 
     @functools.cached_property
     def is_chat_tuned(self) -> bool:
@@ -61,6 +72,17 @@ class PromptBuilder:
         start = next((at for at, token in enumerate(ids) if token != self._bos), len(ids))
         return [self._bos, *ids[start:]]
 
+    def _template_for(self, chat: Chat) -> ChatTemplate:
+        template = self._templates.get("tool_use", self._template) if chat.tools else self._template
+        if chat.chat_template:
+            if not _is_jinja(chat.chat_template):
+                raise RequestError("chat_template must be the template's own text, not a file's name.", "chat_template")
+            template = ChatTemplate(self._tokenizer, chat.chat_template, self._variables)
+        if template is None:
+            message = "This model has no chat template. Give it one with --chat-template, or send a plain prompt."
+            raise RequestError(message, "messages")
+        return template
+
     @functools.cached_property
     def _bos(self) -> int | None:
         """The BOS, if the model needs one. Many name one that they never use; some leave it to the template."""
@@ -70,8 +92,12 @@ class PromptBuilder:
         return bos if tokenizer_adds or template_adds or self._is_gemma else None
 
 
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def _read_template(given: str) -> str:
-    if "{{" in given or "{%" in given:
+    if _is_jinja(given):
         return given
     try:
         return Path(given).expanduser().read_text(encoding="utf-8-sig")

@@ -1,83 +1,166 @@
-"""Turns one request's tokens into text. A whole reply is its deltas joined, so the two cannot differ."""
+"""Turns one request's tokens into a message. A whole reply is its deltas joined, so the two cannot differ.
+
+Text passes the thought splitter, then the stop strings, which thus never match in a thought, then the call parser.
+"""
 
 import codecs
 import dataclasses
+import functools
+import logging
 
-from jaxserve.engine.request import FinishReason, Request, TokenScore, Update
+from jaxserve.engine.request import Request, TokenScore, Update
 from jaxserve.text.params import SamplingParams
+from jaxserve.text.parsing.calls import CallParser, CallPiece, join_pieces
+from jaxserve.text.parsing.thought import ThoughtSplitter
+from jaxserve.text.steering import Steering
 from jaxserve.text.stops import StopMatcher
 from jaxserve.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(slots=True)
+class Token:
+    id: int
+    shown: bytes  # empty for a token that the text leaves out
+    score: TokenScore | None
+    reveals_thought: bool
 
 
 @dataclasses.dataclass(slots=True)
 class Delta:
-    text: str = ""
-    token_ids: list[int] = dataclasses.field(default_factory=list)
-    token_bytes: list[bytes] = dataclasses.field(default_factory=list)  # empty for a token that is not shown
-    scores: list[TokenScore] = dataclasses.field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    content: str = ""
+    reasoning: str = ""
+    calls: list[CallPiece] = dataclasses.field(default_factory=list)
+    tokens: list[Token] = dataclasses.field(default_factory=list)
+    reasoning_tokens: int = 0
+    finish_reason: str | None = None  # the engine's, or tool_calls
     stop_reason: str | int | None = None
 
 
 class Reply:
-    def __init__(self, request: Request, params: SamplingParams, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, params: SamplingParams, steering: Steering, tokenizer: Tokenizer) -> None:
         self.request = request
+        self.steering = steering
         self.prompt_scores: list[TokenScore] | None = None
         self.error: str | None = None
-        self.length = 0
+        self.error_param: str | None = None
+        self.length = self.reasoning_tokens = 0
         self._params = params
         self._tokenizer = tokenizer
         self._deltas: list[Delta] = []
+        self._unparsed: list[str] = []
+        self._cut = 0  # characters at the end of the unparsed text that stop strings have kept back
         # It keeps the first bytes of a character until the rest come. If the reply ends first, they are dropped.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._thought = ThoughtSplitter(steering.thinking) if steering.thinking else None
         self._stops = StopMatcher(params.stop_strings, params.include_stop_str_in_output)
+        tools = steering.tools
+        self._calls = CallParser(tools.format, tools.schemas, parallel=tools.parallel) if tools else None
 
     @property
     def finished(self) -> bool:
         return bool(self._deltas) and self._deltas[-1].finish_reason is not None
 
+    @property
+    def text(self) -> str:
+        """The whole reply, unparsed."""
+        text = "".join(self._unparsed)
+        return text[: len(text) - self._cut]
+
     def feed(self, update: Update) -> Delta:
         """A stop string finishes the reply before the engine knows: the caller must then abort the request."""
         delta = Delta(finish_reason=update.finish_reason)
-        self.error = update.error
+        self._deltas.append(delta)
+        self.error, self.error_param = update.error, update.error_param
         if update.prompt_scores is not None:
             self.prompt_scores = update.prompt_scores
+        stop = None
         for at, token in enumerate(update.token_ids):
             self.length += 1
             is_end = update.finish_reason == "stop" and at == len(update.token_ids) - 1
-            shown = self._shown_bytes(token, is_end)
-            may_stop = self.length > self._params.min_tokens
-            text, stop = self._stops.feed(self._utf8.decode(shown), may_stop=may_stop)
-            delta.text += text
-            delta.token_ids.append(token)
-            delta.token_bytes.append(shown)
-            if update.scores:
-                delta.scores.append(update.scores[at])
+            shown, was_thinking, was_reasoning = self._shown_bytes(token, is_end), self._in_thought, self._is_reasoning
+            stop = self._read(self._utf8.decode(shown), delta)
+            delta.reasoning_tokens += was_reasoning and self._is_reasoning and not is_end
+            score = update.scores[at] if update.scores else None
+            delta.tokens.append(Token(token, shown, score, was_thinking or self._in_thought))
             if stop is not None:
-                delta.finish_reason, delta.stop_reason = "stop", stop
                 break
             if is_end and token != self._tokenizer.eos_id:
                 delta.stop_reason = token
+        self.reasoning_tokens += delta.reasoning_tokens
+        if stop is None and delta.finish_reason:
+            stop = self._read("", delta, last=True)
+        if stop is not None:
+            delta.finish_reason, delta.stop_reason = "stop", stop
         if delta.finish_reason:
-            delta.text += self._stops.held
-        self._deltas.append(delta)
+            self._finish(delta)
+        delta.calls = join_pieces(delta.calls) if delta.calls else []
         return delta
 
     def whole(self) -> Delta:
         deltas = self._deltas
         return dataclasses.replace(
             deltas[-1],
-            text="".join(delta.text for delta in deltas),
-            token_ids=[token for delta in deltas for token in delta.token_ids],
-            token_bytes=[shown for delta in deltas for shown in delta.token_bytes],
-            scores=[score for delta in deltas for score in delta.scores],
+            content="".join(delta.content for delta in deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            calls=join_pieces([piece for delta in deltas for piece in delta.calls]),
+            reasoning_tokens=self.reasoning_tokens,
+            tokens=[token for delta in deltas for token in delta.tokens],
         )
+
+    @property
+    def _in_thought(self) -> bool:
+        return self._thought is not None and self._thought.in_thought
+
+    @property
+    def _is_reasoning(self) -> bool:
+        return self._thought is not None and self._thought.is_reasoning
+
+    def _read(self, text: str, delta: Delta, *, last: bool = False) -> str | None:
+        """Gives the stop string that the text completed, if any."""
+        self._unparsed.append(text)
+        if self._thought:
+            reasoning, text = self._thought.feed(text, last=last)
+            delta.reasoning += reasoning
+        answer, stop = self._stops.feed(text, may_stop=self.length > self._params.min_tokens, last=last)
+        self._cut += len(text) - len(answer)
+        if self._calls:
+            answer, pieces = self._calls.feed(answer, last=last or stop is not None)
+            delta.calls += pieces
+        delta.content += answer
+        return stop
+
+    def _finish(self, delta: Delta) -> None:
+        tools = self.steering.tools
+        if delta.finish_reason == "stop" and tools and not tools.named and self._calls and self._calls.made_whole_calls:
+            delta.finish_reason = "tool_calls"
+        if self.reasoning_tokens and not any(each.content or each.calls for each in self._deltas):
+            _explain_missing_answer(delta.finish_reason)
 
     def _shown_bytes(self, token: int, is_end: bool) -> bytes:
         params = self._params
+        is_skipped = params.skip_special_tokens and token in self._tokenizer.special_ids
         hidden = (
             not params.detokenize
             or (is_end and not params.include_stop_str_in_output)
-            or (params.skip_special_tokens and token in self._tokenizer.special_ids)
+            or (is_skipped and token not in self.steering.markers)
         )
         return b"" if hidden else self._tokenizer.token_bytes(token)
+
+
+@functools.cache  # Once for each cause is enough.
+def _explain_missing_answer(finish_reason: str) -> None:
+    turn_off = 'turn thinking off with chat_template_kwargs {"enable_thinking": false}'
+    if finish_reason == "length":
+        logger.warning(
+            "A reply ran out of tokens before its answer began, so its content is null (finish_reason: length). "
+            "Raise max_tokens, set thinking_token_budget, or %s.",
+            turn_off,
+        )
+    elif finish_reason == "stop":
+        logger.warning(
+            "A reply ended with a thought and no answer, so its content is null (finish_reason: stop). "
+            "Read its reasoning, check the request's stops, or %s.",
+            turn_off,
+        )

@@ -11,7 +11,7 @@ class StopMatcher:
         self._keep_stop = keep_stop
         self.held = ""
 
-    def feed(self, piece: str, *, may_stop: bool = True) -> tuple[str, str | None]:
+    def feed(self, piece: str, *, may_stop: bool = True, last: bool = False) -> tuple[str, str | None]:
         """Gives the text that is now safe to show, and the stop string that ended it, if one did."""
         text, matches = self.held + piece, []
         for stop in self._stops if may_stop else ():
@@ -22,7 +22,7 @@ class StopMatcher:
             end, start, stop = min(matches)
             self.held = ""
             return text[: end if self._keep_stop else start], stop
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        safe = min((_start_of_partial(text, stop) for stop in self._stops if not last), default=len(text))
         self.held = text[safe:]
         return text[:safe], None
 

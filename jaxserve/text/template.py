@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jinja2
+
 from jaxserve.errors import RequestError
 from jaxserve.text.messages import Message, check_tools, merge_system_messages, prepare_messages
 from jaxserve.text.tokenizer import Tokenizer
@@ -16,7 +18,7 @@ _QUESTION, _ANSWER = "probe-question", "probe-answer"
 
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    """A conversation, and all else that decides its prompt."""
+    """A conversation, and all else that decides its prompt and how its reply is read."""
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None
@@ -25,14 +27,25 @@ class Chat:
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tool_choice: Any = None  # as in OpenAI's API; None is "auto" if the model's calls can be parsed
+    parallel_tool_calls: bool = True
+    shows_tools: bool = True
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str, default_variables: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
-        self._source = source
+        self.source = source
         self._default_variables = default_variables
         self.check_variables(default_variables)
+
+    def check_syntax(self) -> None:
+        """Any other failure may be the probe's fault, but this one would make a chat model look like a base model."""
+        try:
+            self._apply([{"role": "user", "content": _QUESTION}], self._default_variables)
+        except RequestError as error:
+            if isinstance(error.__context__, jinja2.TemplateSyntaxError):
+                raise
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
         """These names would reach transformers as its own arguments, not the template."""
@@ -49,7 +62,7 @@ class ChatTemplate:
         if chat.add_generation_prompt and chat.continue_final_message:
             message = "continue_final_message and add_generation_prompt cannot both be true."
             raise RequestError(message, "continue_final_message")
-        knows_developer = bool(re.search("""["']developer["']""", self._source))
+        knows_developer = bool(re.search("""["']developer["']""", self.source))
         messages = prepare_messages(chat.messages, keep_parts=self._takes_parts, keep_developer=knows_developer)
         check_tools(chat.tools or [])
         variables = dict(self._default_variables)
@@ -58,7 +71,7 @@ class ChatTemplate:
         self.check_variables(chat.chat_template_kwargs or {})
         variables |= {key: value for key, value in (chat.chat_template_kwargs or {}).items() if value is not None}
         variables |= {
-            "tools": list(chat.tools) if chat.tools else None,
+            "tools": list(chat.tools) if chat.tools and chat.shows_tools else None,
             "add_generation_prompt": chat.add_generation_prompt,
             "continue_final_message": chat.continue_final_message,
         }
@@ -76,6 +89,8 @@ class ChatTemplate:
         return bool(bos) and self._exchange.startswith(bos) and self._exchange.count(bos) == 1
 
     def ends_turns_with(self, token_ids: frozenset[int]) -> bool:
+        if not self._exchange:  # It refuses the probe. Using it shows why, and skipping it would show nothing.
+            return True
         ending = self._exchange.partition(_ANSWER)[2]
         return not token_ids.isdisjoint(self._tokenizer.encode(ending))
 
@@ -107,7 +122,7 @@ class ChatTemplate:
     def _apply(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         try:
             return self._tokenizer.hf.apply_chat_template(
-                messages, chat_template=self._source, tokenize=False, **variables
+                messages, chat_template=self.source, tokenize=False, **variables
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"The chat template failed: {error}", "messages") from None

@@ -59,7 +59,7 @@ class TokenRunner:
                     page = table[slot, position // PAGE]
                     pool[page, position % PAGE] = self.last[slot] if token == ON_DEVICE else token
 
-    def sample(self, plan, banned):
+    def sample(self, plan, constraints):
         self.calls.append("sample")
         tokens = np.zeros(len(plan.slots), int)
         for row in np.flatnonzero(plan.samples):
@@ -68,7 +68,8 @@ class TokenRunner:
                 pool[table[slot]].reshape(-1)[: self.lengths[slot]][-(layout.window or LONGEST) :].tolist()
                 for pool, table, layout in zip(self.pools, self.tables, self.capacity.pools, strict=True)
             ]
-            tokens[row] = self.last[slot] = next_token(views, self.seeds[slot], banned.get(row, ()))
+            banned = constraints[row].banned if row in constraints else ()
+            tokens[row] = self.last[slot] = next_token(views, self.seeds[slot], banned)
         # A prompt token's "logprob" is its position, and its "rank" is its id.
         at, targets = plan.to_score.T
         nothing = np.zeros((len(at), 0))
@@ -98,6 +99,7 @@ def arrivals(draw):
         max_tokens,
         seed=draw(st.integers(0, 9)),
         end_ids=frozenset([END]),
+        withheld_ids=(END,),
         min_tokens=draw(st.sampled_from([0, max_tokens // 2, max_tokens])),
         prompt_logprobs=draw(st.sampled_from([None, 0])),
     )

@@ -15,8 +15,13 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def test_far_positions_turn_as_in_transformers(case):
     rotary = Rotary.from_parameters(case["rope_parameters"], case["head_dim"])
     rotation = jax.jit(rotary.at)(np.array([case["position"]]))
-    np.testing.assert_allclose(rotation.cos[0, 0], case["cos"], atol=1e-5)
-    np.testing.assert_allclose(rotation.sin[0, 0], case["sin"], atol=1e-5)
+    # torch's float32 power is not always correctly rounded: one of Gemma's frequencies is its neighbour there.
+    ours, theirs = np.float32(rotary.frequencies), np.float32(case["frequencies"])
+    same = ours == theirs
+    np.testing.assert_array_max_ulp(ours, theirs, maxulp=1)
+    assert np.count_nonzero(~same) == (case["name"] == "gemma4_proportional")
+    np.testing.assert_allclose(rotation.cos[0, 0][same], np.array(case["cos"])[same], atol=1e-5)
+    np.testing.assert_allclose(rotation.sin[0, 0][same], np.array(case["sin"])[same], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,7 @@ def test_recurrent_state_is_paid_for_and_bounds_the_default_slots(shared_models)
         ({"gib": 24}, r"cannot hold a request of 131072 tokens.* Set --max-model-len to \d+"),
         ({"kv_cache_memory_bytes": 70 * GIB}, "Lower --kv-cache-memory-bytes"),
         ({"kv_cache_memory_bytes": 1, "max_model_len": "auto"}, "raise --kv-cache-memory-bytes"),
+        ({"kv_cache_memory_bytes": GIB, "num_gpu_blocks_override": 9}, "Give one"),
         ({"max_model_len": 131073}, "more than the 131072 positions"),
     ],
 )

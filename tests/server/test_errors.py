@@ -54,13 +54,24 @@ def refusal(response, status=400, kind="BadRequestError"):
         {"messages": []},
         {"messages": [{"role": "user", "content": "a" * 4096}], "stream": True},
         {"guided_jsno": {}},
-        {"guided_json": {}},
-        {"response_format": {"type": "json_object"}},
-        {"structured_outputs": {"regex": "a"}},
-        {"thinking_token_budget": 5},
-        {"include_reasoning": False},
-        {"tool_choice": "required", "tools": TOOLS},
-        {"parallel_tool_calls": False, "tools": TOOLS},
+        {"guided_json": "{"},
+        {"guided_regex": "(", "stream": True},
+        {"guided_regex": "a", "structured_outputs": {"choice": ["a"]}},
+        {"guided_decoding_backend": "outlines"},
+        {"response_format": {"type": "structural_tag"}},
+        {"response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}},
+        {"response_format": {"type": "json_object"}, "tool_choice": "required", "tools": TOOLS},
+        {"structured_outputs": {}},
+        {"structured_outputs": {"choice": []}},
+        {"structured_outputs": {"grammar": "start: missing"}},
+        {"thinking_token_budget": -1},
+        {"tool_choice": "required"},
+        {"tool_choice": "any", "tools": TOOLS},
+        {"tool_choice": {"type": "function", "function": {"name": "other"}}, "tools": TOOLS},
+        {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"required": 1}}}]},
+        {"stop": ["a"] * 257},
+        {"n": 4096, "messages": [{"role": "user", "content": "a" * 3000}]},
         {"use_beam_search": True},
         {"priority": 1},
     ],
@@ -79,7 +90,7 @@ def test_a_field_that_cannot_be_honoured_gets_a_400_that_names_it(server, fields
         (CHAT, {"messages": [{"role": "robot"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user", "contents": "a"}]}, "messages[0].contents"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
-        (CHAT, {"messages": HELLO, "tools": [{"function": {"name": "f", "strict": True}}]}, "tools[0].function.strict"),
+        (CHAT, {"messages": HELLO, "tools": [{"function": {"name": "f", "strict": 1}}]}, "tools[0].function.strict"),
         (CHAT, {"messages": HELLO, "stream": True, "stream_options": {"usage": True}}, "stream_options.usage"),
         (COMPLETIONS, {}, "prompt"),
         (COMPLETIONS, {"prompt": []}, "prompt"),
@@ -111,8 +122,8 @@ def test_an_unknown_model_or_route_gets_a_404(server):
     refusal(server.http.get("/v1/nothing"), 404, "NotFoundError")
 
 
-def test_a_failure_while_running_is_a_500_or_the_streams_last_event(server):
+def test_a_dead_end_is_a_400_or_the_streams_last_event(server):
     dead_end = {"prompt": "a", "allowed_token_ids": [ord("a")], "bad_words": ["aa"]}
-    error = refusal(server.http.post(COMPLETIONS, json=dead_end), 500, "InternalServerError")
+    error = refusal(server.http.post(COMPLETIONS, json=dead_end))
     first, last = server.stream(COMPLETIONS, **dead_end)
     assert (first["choices"][0]["text"], last) == ("a", {"error": error})

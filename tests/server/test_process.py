@@ -5,6 +5,7 @@ import os
 import psutil
 import pytest
 
+from tests.support.damage import with_nan_token
 from tests.support.server import SMALL, as_flags, running_server, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -34,6 +35,14 @@ def test_when_either_process_stops_waiters_get_an_error_and_nothing_is_left(seed
         assert server.process.wait(60) == status
         assert has_ended(engine)
         assert "Traceback" not in server.log_file.read_text()
+
+
+def test_non_finite_logits_get_a_500_and_the_server_goes_on(edited):
+    with running_server(with_nan_token(edited("llama")), *as_flags(SMALL), "--enforce-eager") as server:
+        failed = server.http.post("/v1/completions", json={"prompt": [0]})
+        assert (failed.status_code, "non-finite" in failed.json()["error"]["message"]) == (500, True)
+        assert server.post("/v1/completions", prompt=[5, 6, 7], temperature=0, max_tokens=2)["choices"]
+        assert server.metric("corrupted_requests_total") == 1
 
 
 def test_the_engine_does_not_outlive_a_server_that_is_killed(seeded):

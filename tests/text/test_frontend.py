@@ -24,6 +24,7 @@ def test_a_request_beats_the_override_which_beats_the_file(edited):
     assert (unset.temperature, unset.top_k, unset.top_p, unset.max_tokens) == (0.6, 5, 1, 30)
     assert (zeros.temperature, zeros.top_k) == (0, 0)
     assert request(frontend, max_tokens=99).sampling.max_tokens == 99
+    assert request(frontend, max_tokens=None).sampling.max_tokens == 250
 
 
 def test_vllm_mode_drops_the_sampling_defaults_but_no_end_token(edited):
@@ -37,7 +38,7 @@ def test_max_new_tokens_is_a_ceiling_when_the_operator_sets_it(seeded, tmp_path)
         assert request(make_frontend(seeded("llama"), **options), max_tokens=99).sampling.max_tokens == 30
 
 
-@pytest.mark.parametrize("override", [{"temprature": 1}, {"top_p": 7}])
+@pytest.mark.parametrize("override", [{"temprature": 1}, {"top_p": 7}, {"eos_token_id": "5"}])
 def test_a_bad_override_stops_start_up(seeded, override):
     with pytest.raises(StartupError, match=next(iter(override))):
         make_frontend(seeded("llama"), override_generation_config=override)
@@ -47,7 +48,7 @@ def test_max_tokens_depends_on_the_kind_of_prompt_and_the_room_left(frontend):
     assert request(frontend).sampling.max_tokens == 16
     assert request(frontend, Prompt([1] * 6, is_chat=True)).sampling.max_tokens == 250
     assert request(frontend, max_tokens=None).sampling.max_tokens == 250
-    assert request(frontend, max_tokens=256).sampling.max_tokens == 250
+    assert request(frontend, max_tokens=9999).sampling.max_tokens == 250
 
 
 def test_values_are_brought_into_range(frontend):
@@ -61,7 +62,7 @@ def test_prompts_are_truncated_from_the_chosen_side(frontend):
     long = Prompt(list(range(300)))
     assert request(frontend, long, truncate_prompt_tokens=2).prompt == [298, 299]
     assert request(frontend, long, truncate_prompt_tokens=2, truncation_side="right").prompt == [0, 1]
-    assert len(request(frontend, long, truncate_prompt_tokens=-1).prompt) == 255
+    assert {len(request(frontend, long, truncate_prompt_tokens=keep).prompt) for keep in (-1, 256)} == {255}
 
 
 def test_text_that_cannot_fit_is_refused_without_tokenising_it(frontend):

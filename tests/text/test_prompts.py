@@ -39,7 +39,9 @@ def test_a_bos_that_only_the_template_writes_is_added_to_plain_text(edited):
 
 
 def test_a_base_gemma_gets_one_bos_though_no_file_asks_for_it(edited):  # fault B2
-    prompts = make_frontend(edited("gemma4_moe", tokenizer_config={"chat_template": None})).prompts
+    folder = edited("gemma4_moe")
+    (folder / "chat_template.jinja").unlink()
+    prompts = make_frontend(folder).prompts
     assert not prompts.is_chat_tuned
     assert prompts.token_ids(Prompt("Co")) == prompts.token_ids(Prompt("<|bos|>Co")) == [BOS, *b"Co"]
 
@@ -108,6 +110,23 @@ def test_a_template_can_come_from_a_file_and_a_missing_one_is_named(seeded, tmp_
     assert render(make_frontend(seeded("llama"), chat_template=str(tmp_path / "own.jinja")).prompts) == "Q: Hello"
     with pytest.raises(StartupError, match="--chat-template"):
         make_frontend(seeded("llama"), chat_template=str(tmp_path / "gone.jinja"))
+
+
+def test_a_broken_template_stops_start_up_rather_than_being_skipped(seeded, prompts):
+    with pytest.raises(StartupError, match="endfo"):
+        make_frontend(seeded("llama"), chat_template="{% for m in messages %}{% endfo %}")
+    with pytest.raises(RequestError, match="not a file's name"):
+        render(prompts, chat_template="./own.jinja")
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-2B", "Qwen3.5-35B-A3B", "Qwen3-0.6B"])
+def test_qwens_templates_get_one_leading_system_block(seeded, shared_models, name):  # fault B3
+    template = shared_models / "published" / name / "chat_template.jinja"
+    roles = ["system", "user", "assistant", "system", "user"]
+    prompts = make_frontend(seeded("qwen3"), chat_template=str(template)).prompts
+    rendered = render(prompts, [{"role": role, "content": f"text{at}"} for at, role in enumerate(roles)])
+    merged = rendered.startswith("<|im_start|>system\ntext0\n\ntext3<|im_end|>")
+    assert merged if "3.5" in name else "<|im_start|>system\ntext3" in rendered  # Qwen3 takes it where it is.
 
 
 def test_a_model_without_a_template_says_so(edited):

@@ -32,13 +32,13 @@ def one_by_one(frontend, text):
 
 def test_the_start_of_a_stop_string_is_never_streamed(frontend):  # fault D2
     deltas, whole = play(frontend, one_by_one(frontend, "a blue sky"), stop=["blue sky"])
-    assert [delta.text for delta in deltas] == ["a", " ", ""]
-    assert (whole.text, whole.finish_reason, whole.stop_reason) == ("a ", "stop", "blue sky")
+    assert [delta.content for delta in deltas] == ["a", " ", ""]
+    assert (whole.content, whole.finish_reason, whole.stop_reason) == ("a ", "stop", "blue sky")
 
 
 def test_held_text_is_released_when_the_reply_is_cut(frontend):  # fault D2
     deltas, whole = play(frontend, one_by_one(frontend, "a blue"), stop=["blue sky"])
-    assert [delta.text for delta in deltas] == ["a", " blue"]
+    assert [delta.content for delta in deltas] == ["a", " blue"]
     assert (whole.finish_reason, whole.stop_reason) == ("length", None)
 
 
@@ -58,7 +58,7 @@ def test_any_grouping_streams_the_whole_reply(frontend, pieces, stops, keep, dat
     text = "".join(pieces).replace("<|turn|>", "")
     matches = [(text.find(stop) + len(stop), text.find(stop), stop) for stop in stops if stop in text]
     end, start, stop = min(matches, default=(None, None, None))
-    assert "".join(delta.text for delta in deltas) == whole.text == text[: end if keep else start]
+    assert "".join(delta.content for delta in deltas) == whole.content == text[: end if keep else start]
     assert whole.stop_reason == stop
     assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + ["stop" if stop else "length"]
     assert whole == play(frontend, [tokens], stop=stops, include_stop_str_in_output=keep)[1]
@@ -66,12 +66,12 @@ def test_any_grouping_streams_the_whole_reply(frontend, pieces, stops, keep, dat
 
 def test_a_character_that_is_cut_in_half_is_dropped(frontend):
     _, whole = play(frontend, one_by_one(frontend, "a🙂")[:-1])
-    assert (whole.text, len(whole.token_ids)) == ("a", 4)
+    assert (whole.content, len(whole.tokens)) == ("a", 4)
 
 
 def test_a_stop_string_does_not_match_within_min_tokens(frontend):
     _, whole = play(frontend, one_by_one(frontend, "xaxxax"), stop="a", min_tokens=2)
-    assert (whole.text, len(whole.token_ids)) == ("xaxx", 5)
+    assert (whole.content, len(whole.tokens)) == ("xaxx", 5)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_stop_string_does_not_match_within_min_tokens(frontend):
 def test_the_end_token_is_counted_but_not_shown(frontend, end, params, text, stop_reason):
     beyond_the_tokenizer = 335
     _, whole = play(frontend, [[ord("a"), TURN, beyond_the_tokenizer, end]], "stop", **params)
-    assert (whole.text, whole.stop_reason, len(whole.token_ids)) == (text, stop_reason, 4)
+    assert (whole.content, whole.stop_reason, len(whole.tokens)) == (text, stop_reason, 4)
 
 
 def test_sentencepiece_keeps_its_first_space_and_joins_its_bytes(edited):
@@ -101,4 +101,4 @@ def test_sentencepiece_keeps_its_first_space_and_joins_its_bytes(edited):
     tokenizer.save(str(folder / "tokenizer.json"))
     frontend = make_frontend(folder)
     deltas, _ = play(frontend, one_by_one(frontend, "a é"))
-    assert [delta.text for delta in deltas] == [" a", " ", "", "é"]
+    assert [delta.content for delta in deltas] == [" a", " ", "", "é"]

@@ -1,0 +1,126 @@
+"""Steers one reply inside the engine: leaves its thought free, holds it to a budget, then applies its grammar."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxserve.engine.guide import Constraint
+from jaxserve.errors import RequestError
+from jaxserve.text.parsing.thought import Thinking, ThoughtSplitter
+
+if TYPE_CHECKING:  # Only a grammar needs it, so a machine that merely checks its GPU can do without.
+    from llguidance import LLMatcher, LLTokenizer
+
+_NEWLINES_AFTER_THOUGHT = 2  # Templates put them there, so a model expects to write them before any grammar's start.
+
+
+@dataclasses.dataclass(frozen=True)
+class GuideSpec:
+    """Plain data, since the guide is built in the engine's process."""
+
+    grammar: str | None = None
+    thinking: Thinking | None = None
+    opener_id: int | None = None  # given if the model may open a thought before the grammar's first token
+    budget: int | None = None
+    closer_ids: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    tokenizer_json: str
+    size: int
+    eos_id: int
+
+    @functools.cached_property
+    def tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        try:
+            return LLTokenizer(self.tokenizer_json, n_vocab=self.size, eos_token=self.eos_id)
+        except ValueError as error:
+            raise RequestError(f"Grammars and thinking budgets cannot use this model's tokenizer: {error}") from None
+
+    def prepare(self) -> None:
+        """Builds the tokenizer now. That holds the GIL for up to a second, which no running request should see."""
+        with contextlib.suppress(RequestError):  # Then only grammars are refused.
+            _ = self.tokenizer
+
+    def matcher(self, grammar: str) -> "LLMatcher":
+        """Compiling can take a second, and releases the GIL."""
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # Some faults show only now, and the first mask is the slowest.
+        return matcher
+
+
+class ReplyGuide:
+    def __init__(self, spec: GuideSpec, vocabulary: Vocabulary, end_ids: frozenset[int]) -> None:
+        self._spec, self._vocabulary, self._end_ids = spec, vocabulary, end_ids
+        self._matcher = vocabulary.matcher(spec.grammar) if spec.grammar else None
+        self._splitter = ThoughtSplitter(spec.thinking) if spec.thinking else None  # until the answer begins
+        self._may_open = spec.opener_id is not None
+        self._newlines = 0  # that may still come before the answer
+        self._thought_tokens = 0
+        self._forced = list(reversed(spec.closer_ids))
+
+    def constraint(self) -> Constraint:
+        if self._splitter and self._splitter.in_thought:
+            if self._is_over_budget():
+                return Constraint(forced=self._forced[-1])
+            return Constraint(banned=tuple(self._end_ids) if self._matcher else ())
+        if self._matcher is None:
+            return Constraint()
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
+        if self._matcher.is_error():
+            return Constraint(error=f"The grammar failed: {self._matcher.get_error().splitlines()[0]}")
+        eos = self._vocabulary.eos_id
+        _set(allowed, [eos, *self._end_ids], False)
+        is_complete, can_go_on = self._matcher.is_accepting(), bool(allowed.any())
+        _set(allowed, self._end_ids or [eos] * (not can_go_on), is_complete)  # With ignore_eos, EOS is the filler.
+        if self._splitter:
+            _set(allowed, self._tokens_before_answer(), True)
+        return Constraint(allowed=allowed, must_end=is_complete and not can_go_on)
+
+    def advance(self, token: int) -> None:
+        splitter, tokenizer = self._splitter, self._vocabulary.tokenizer
+        if splitter is None:
+            self._consume([token])
+            return
+        was_thinking, text = splitter.in_thought, tokenizer.decode_bytes([token])
+        if self._matcher and not was_thinking and token not in self._tokens_before_answer():
+            self._splitter = None
+            self._consume([token])
+            return
+        was_reasoning = splitter.is_reasoning
+        if self._is_over_budget():
+            self._forced = self._forced[:-1] or list(reversed(self._spec.closer_ids))
+        _, answer = splitter.feed(text.decode("latin-1"))  # Markers are ASCII, so bytes will do.
+        self._thought_tokens += was_reasoning and splitter.is_reasoning
+        self._may_open = False
+        self._newlines = _NEWLINES_AFTER_THOUGHT if was_thinking else self._newlines - len(text)
+        if answer:  # A call's opener ended the thought, or the closer's last token ran on.
+            self._splitter, written = None, answer.encode("latin-1")
+            self._consume([token] if written == text else tokenizer.tokenize_bytes(written, parse_special=True))
+
+    def _is_over_budget(self) -> bool:
+        budget, splitter = self._spec.budget, self._splitter
+        return budget is not None and splitter is not None and splitter.is_reasoning and self._thought_tokens >= budget
+
+    def _tokens_before_answer(self) -> list[int]:
+        runs = (self._vocabulary.tokenizer.greedy_tokenize("\n" * count) for count in range(1, self._newlines + 1))
+        opener = [self._spec.opener_id] if self._may_open and self._spec.opener_id is not None else []
+        return opener + [run[0] for run in runs]
+
+    def _consume(self, tokens: list[int]) -> None:
+        if self._matcher and not self._matcher.is_stopped():
+            self._matcher.consume_tokens(tokens)
+
+
+def _set(bits: np.ndarray, tokens: Iterable[int], value: bool) -> None:
+    for token in tokens:
+        bits[token >> 3] = bits[token >> 3] & (0xFF ^ 1 << (token & 7)) | value << (token & 7)

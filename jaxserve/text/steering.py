@@ -1,0 +1,97 @@
+"""Decides, for one prompt, how its reply is parsed and what steers it."""
+
+import dataclasses
+import json
+from typing import Any
+
+from jaxserve.config import EngineConfig
+from jaxserve.errors import RequestError
+from jaxserve.text.grammar.guide import GuideSpec, Vocabulary
+from jaxserve.text.grammar.structured import PARAM, lark_text
+from jaxserve.text.grammar.tools import ToolUse
+from jaxserve.text.params import SamplingParams
+from jaxserve.text.parsing.formats import CALL_FORMATS, THOUGHT_FORMATS, choose_format
+from jaxserve.text.parsing.thought import Thinking, start_after
+from jaxserve.text.prompts import Prompt, PromptBuilder
+from jaxserve.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Steering:
+    thinking: Thinking | None = None
+    tools: ToolUse | None = None
+    markers: frozenset[int] = frozenset()  # tokens that the parsers must see, special or not
+    guide: GuideSpec | None = None
+
+
+class Steerer:
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, prompts: PromptBuilder) -> None:
+        self._tokenizer, self._prompts = tokenizer, prompts
+        self._thought = choose_format(THOUGHT_FORMATS, config.reasoning_parser, prompts.source, "--reasoning-parser")
+        self._calls = choose_format(CALL_FORMATS, config.tool_call_parser, prompts.source, "--tool-call-parser")
+        self._allows_auto = config.enable_auto_tool_choice
+        self._marker_ids = {text: token for token, text in tokenizer.added.items()}
+
+    def steer(self, prompt: Prompt, token_ids: list[int], params: SamplingParams, vocabulary: Vocabulary) -> Steering:
+        thinking, tools, markers = None, None, list[str]()
+        if chat := prompt.chat:
+            if chat.tools and chat.tool_choice == "auto" and not self._allows_auto:
+                raise RequestError('tool_choice "auto" is turned off by --no-enable-auto-tool-choice.', "tool_choice")
+            tools = ToolUse.of(chat.tools or (), chat.tool_choice, self._calls, parallel=chat.parallel_tool_calls)
+            markers += tools.format.markers if tools else ()
+        if self._thought and prompt.is_parsed:
+            continues = bool(chat and chat.continue_final_message)
+            start = start_after(self._own_turn(token_ids), self._thought, continues_message=continues)
+            thinking = Thinking(self._thought, start, tools.format.opener if tools else None)
+            markers += [self._thought.opener, self._thought.closer]
+
+        budget = params.thinking_token_budget
+        if budget is not None and thinking is None:
+            message = "thinking_token_budget needs a chat and a reasoning parser (--reasoning-parser)."
+            raise RequestError(message, "thinking_token_budget")
+        grammar, guide = self._grammar(params, tools, vocabulary), None
+        if grammar or budget is not None:
+            _ = vocabulary.tokenizer  # If it cannot be built, that is refused here and not in the engine.
+            may_open = thinking and thinking.start == "fresh" and self._prompts.invites_thought(prompt, thinking.format)
+            guide = GuideSpec(
+                grammar,
+                thinking,
+                opener_id=self._marker_ids.get(thinking.format.opener) if thinking and may_open else None,
+                budget=None if budget is None else int(budget),
+                closer_ids=tuple(self._tokenizer.encode(thinking.format.closer)) if thinking else (),
+            )
+        marker_ids = frozenset(self._marker_ids[marker] for marker in markers if marker in self._marker_ids)
+        return Steering(thinking, tools, marker_ids, guide)
+
+    def _own_turn(self, token_ids: list[int]) -> str:
+        """The prompt's text after the last token that structures it, so that a marker in a user's text is not seen."""
+        assert self._thought is not None
+        inside = (self._thought.opener, self._thought.closer)
+        start = len(token_ids)
+        while start and self._tokenizer.added.get(token_ids[start - 1], inside[0]) in inside:
+            start -= 1
+        return self._tokenizer.decode(token_ids[start:])
+
+    def _grammar(self, params: SamplingParams, tools: ToolUse | None, vocabulary: Vocabulary) -> str | None:
+        answer = params.structured_outputs
+        if answer and tools and tools.required:
+            raise RequestError(f"{PARAM} cannot be combined with a tool_choice that forces a call.", PARAM)
+        grammars: list[dict[str, Any]] = [{"name": "answer", **answer.as_grammar()}] if answer else []
+        compiled = _checked(grammars, vocabulary, PARAM) if answer else None
+        if tools and (answer or tools.constrains):
+            grammars.insert(0, tools.as_grammar(self._spell, or_answer=bool(answer)))
+            compiled = _checked(grammars, vocabulary, "tools")
+        return compiled
+
+    def _spell(self, marker: str) -> str:
+        return f"<[{self._marker_ids[marker]}]>" if marker in self._marker_ids else lark_text(marker)
+
+
+def _checked(grammars: list[dict[str, Any]], vocabulary: Vocabulary, param: str) -> str:
+    try:
+        grammar = json.dumps({"grammars": grammars}, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"{param} is not JSON: {error}.", param) from None
+    if problem := vocabulary.matcher(grammar).get_error():
+        raise RequestError(f"{param} cannot be enforced: {' '.join(problem.split())[:500]}", param)
+    return grammar

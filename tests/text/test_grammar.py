@@ -1,0 +1,145 @@
+"""Guides on their own: the test plays a model that picks at random among the tokens it is allowed."""
+
+import functools
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+
+from jaxserve import RequestError, SamplingParams, StructuredOutputsParams
+from jaxserve.engine.request import Update
+from jaxserve.engine.sequence import Sequence
+from jaxserve.text.grammar.guide import ReplyGuide
+from jaxserve.text.template import Chat
+from tests.support.frontend import make_frontend
+
+HELLO = [{"role": "user", "content": "Hello"}]
+FORMATS = ["qwen3_coder", "gemma4", "hermes", "llama3_json"]
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "word": {"type": "string", "pattern": "^[a-z/]+$", "maxLength": 5},
+        "unit": {"enum": ["c", "f", 3]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "on": {"type": ["boolean", "null"]},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/Point"}, "minItems": 1, "maxItems": 2},
+        "note": {"anyOf": [{"type": "string", "pattern": "^x"}, {"type": "null"}]},
+    },
+    "required": ["word", "days", "points"],
+    "additionalProperties": False,
+    "$defs": {
+        "Point": {
+            "type": "object",
+            "properties": {"x": {"type": "integer", "minimum": 0, "maximum": 99}, "tag": {"const": "p"}},
+            "required": ["x"],
+            "additionalProperties": False,
+        }
+    },
+}
+TOOLS = [{"function": {"name": "f", "parameters": PARAMETERS, "strict": True}}, {"function": {"name": "g"}}]
+
+
+@pytest.fixture(scope="module")
+def frontend_for(seeded):
+    """Its tokenizer has Qwen's markers as tokens, and spells the others out."""
+    return functools.cache(
+        lambda calls="hermes": make_frontend(seeded("qwen3"), max_model_len=4096, tool_call_parser=calls)
+    )
+
+
+def play(frontend, wish="", seed=0, params=None, **chat):
+    """Says `wish` for as long as that is allowed, and otherwise ends as soon as it may."""
+    (reply,) = frontend.start_replies(frontend.prompts.chat(Chat(HELLO, **chat)), SamplingParams(**params or {}))
+    guide = ReplyGuide(reply.steering.guide, frontend.vocabulary, reply.request.sampling.end_ids)
+    sequence, chance, wished = (
+        Sequence(reply.request, 0, 1, guide),
+        random.Random(seed),
+        frontend.tokenizer.encode(wish),
+    )
+    closing = [token for text in ("\n</parameter>\n", '<|"|>') for token in frontend.tokenizer.encode(text)]
+    while not reply.finished:
+        allowed = set(range(frontend.limits.vocab_size))
+        if constraint := sequence.constraint():
+            if constraint.allowed is not None:
+                allowed &= set(np.flatnonzero(np.unpackbits(constraint.allowed, bitorder="little")).tolist())
+            allowed = allowed - set(constraint.banned) if constraint.forced is None else {constraint.forced}
+        if wished and wished[0] in allowed:
+            token = wished.pop(0)
+        else:
+            wished, token = [], frontend.tokenizer.eos_id
+            if len(allowed) > 100 and token not in allowed:  # It is in free text, which it would never leave by chance.
+                wished = [ord("x"), *(closing[:-5] if frontend._steerer._calls.syntax == "tags" else closing[-5:])]
+            token = token if token in allowed else chance.choice(sorted(allowed - {ord("<")} or allowed))
+        reply.feed(Update(0, [token], finish_reason=sequence.append(token)))
+    return reply.whole()
+
+
+@pytest.mark.parametrize("calls", FORMATS)
+@pytest.mark.parametrize("seed", range(6))
+def test_a_forced_call_parses_and_fits_its_schema(frontend_for, calls, seed):
+    named = {"type": "function", "function": {"name": "f"}}
+    whole = play(frontend_for(calls), "No.", seed, tools=TOOLS, tool_choice=named)
+    assert (whole.content, [call.name for call in whole.calls], whole.finish_reason) == ("", ["f"], "stop")
+    jsonschema.validate(json.loads(whole.calls[0].arguments), PARAMETERS)
+    whole = play(frontend_for(calls), "No.", seed, tools=TOOLS[1:], tool_choice="required")
+    assert (whole.calls[0].name, json.loads(whole.calls[0].arguments), whole.finish_reason) == ("g", {}, "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("calls", "bad_call"),
+    [
+        ("qwen3_coder", "Well.\n<tool_call>\n<function=f>\n<parameter=wrong>"),
+        ("gemma4", "Well.<|tool_call>call:f{wrong:1}"),
+        ("hermes", 'Well.\n<tool_call>\n{"name": "f", "arguments": {"wrong": 1}}'),
+        ("llama3_json", '{"name": "f", "parameters": {"wrong": 1}}'),
+    ],
+)
+def test_strict_leaves_text_free_and_holds_a_call_to_its_schema(frontend_for, calls, bad_call):
+    assert play(frontend_for(calls), "Just <text>.", tools=TOOLS).content == "Just <text>."
+    jsonschema.validate(json.loads(play(frontend_for(calls), bad_call, tools=TOOLS).calls[0].arguments), PARAMETERS)
+
+
+def test_what_a_syntax_cannot_enforce_is_refused_only_under_strict(frontend_for):
+    function = {"name": "f", "parameters": {"properties": {"day": {"type": "string", "format": "date"}}}}
+    assert play(frontend_for("gemma4"), tools=[{"function": function}], tool_choice="required").calls
+    with pytest.raises(RequestError, match="the keyword format"):
+        play(frontend_for("gemma4"), tools=[{"function": function | {"strict": True}}])
+
+
+def test_with_a_format_and_tools_the_reply_is_a_call_or_a_conforming_answer(frontend_for):
+    options = {"tools": TOOLS[1:], "params": {"structured_outputs": StructuredOutputsParams(choice=["tea"])}}
+    assert play(frontend_for(), "tar", **options).content == "tea"
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+    whole = play(frontend_for(), 'Hm.<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>', **options, **thinking)
+    assert (whole.reasoning, whole.content, whole.calls[0].name) == ("Hm.", "", "g")
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r"\d{2}/\d\n[é東]"}, r"\d{2}/\d\n[é東]"),
+        ({"choice": ['a "b"', "c\\"]}, r'a "b"|c\\'),
+        ({"grammar": 'root ::= "x" [0-9]'}, r"x\d"),
+        ({"grammar": 'start: "y" "z"'}, "yz"),
+        ({"json": '{"const": {"a": [1]}}', "disable_any_whitespace": True}, r'\{"a":\[1\]\}'),
+        ({"json": {"const": [1]}, "whitespace_pattern": "\t"}, r"\[\t*1\t*\]"),
+    ],
+)
+def test_each_kind_of_constraint_starts_when_the_thought_ends(frontend_for, constraint, pattern):
+    params = {"structured_outputs": StructuredOutputsParams(**constraint), "min_tokens": 60}
+    assert re.fullmatch(pattern, play(frontend_for(), "<think>free", params=params).content)
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+    whole = play(frontend_for(), "any <text>\n</think>\n\n?", params=params, **thinking)
+    assert (whole.reasoning, whole.finish_reason) == ("any <text>", "stop")
+    assert re.fullmatch(pattern, whole.content)
+
+
+@pytest.mark.parametrize("budget", [0, 3])
+def test_the_budget_closes_the_thought(frontend_for, budget):
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+    whole = play(frontend_for(), "123456", params={"thinking_token_budget": budget}, **thinking)
+    assert (whole.reasoning, whole.reasoning_tokens) == ("123456"[:budget], budget)
+    assert whole.tokens[budget].shown == b"</think>"

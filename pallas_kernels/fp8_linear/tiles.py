@@ -33,8 +33,9 @@ SIXTEEN_BIT = {
     100: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 64, 4, 4), (128, 256, 64, 8, 4)),
     120: _tiles((16, 64, 128, 4, 3), (32, 64, 128, 4, 3), (64, 128, 64, 4, 3), (128, 128, 64, 8, 3)),
 }
-# Exact float32 cannot use tensor cores, so small tiles serve every GPU.
-FLOAT32 = _tiles((16, 64, 32, 4, 2), (64, 64, 32, 8, 2))
+# Exact float32 cannot use tensor cores, so small tiles serve every GPU. Keep them under 64 outputs: from there on,
+# Triton 3.7 multiplies decoded FP8 in TF32 on sm_100, whatever precision is asked for.
+FLOAT32 = _tiles((16, 32, 32, 4, 2), (64, 32, 32, 8, 2))
 
 
 def choose_tile(backend: Backend, x: Array, tokens: int, block: tuple[int, int] | None) -> Tile:
@@ -50,3 +51,8 @@ def choose_tile(backend: Backend, x: Array, tokens: int, block: tuple[int, int] 
     tile = next((tile for tile in tiles if tile.tokens >= tokens), tiles[-1])
     depth = min(tile.depth, max(next_power_of_two(x.shape[1]), 16))
     return tile._replace(depth=min(depth, block[1]) if block else depth)  # A turn has one scale for each output.
+
+
+def enough_programs(backend: Backend) -> int:
+    """With fewer programs than this, work is cut finer. The interpreter runs them in turn, so it wants few."""
+    return 4 if backend.name == "interpret" else backend.multiprocessors

@@ -1,10 +1,8 @@
 """Routing and the mixture in Triton: the launches. The kernels are in `triton_kernels.py`.
 
-A tile is some pairs of one expert. One launch takes each tile through gate, up and the activation, and a second through
-down and the router's weight. Both keep a row for each pair, in the pairs' own order, so no sorted copy is made.
+A tile is some pairs of one expert. One launch takes each tile through gate, up, the activation and the router's weight,
+and a second through down. Both keep a row for each pair, in the pairs' own order, so no sorted copy is made.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,7 @@ from jax import Array
 from triton import cdiv
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.fp8_linear.tiles import Tile, choose_tile
+from pallas_kernels.fp8_linear.tiles import Tile, choose_tile, enough_programs
 from pallas_kernels.fp8_linear.triton import product_options
 from pallas_kernels.launch import launch, next_power_of_two
 from pallas_kernels.moe.experts import Activation, Experts
@@ -72,7 +70,6 @@ def fused_moe(
         own_block = None if scales is None else block
         tile = choose_tile(backend, inputs, tile_tokens, own_block)
         tile = _narrowed(tile, outputs, min(tiles, pairs), backend)
-        options: dict[str, Any] = product_options(tile, own_block, backend)
         return launch(
             experts_kernel,
             inputs,
@@ -91,7 +88,7 @@ def fused_moe(
             TILE_PER_PAIR=pairs < count,
             GATED=gated,
             GELU=gated and activation == "gelu_tanh",
-            **options,
+            **product_options(tile, own_block, backend),
         )[0]
 
     results = project(project(x, gate_up, gated=True), down, gated=False)
@@ -122,7 +119,7 @@ def _sort(experts: Array, live: Array, count: int, tile_tokens: int, backend: Ba
 def _narrowed(tile: Tile, outputs: int, tiles: int, backend: Backend) -> Tile:
     """Halve the tile while half of it would be spare, or the programs would leave multiprocessors idle."""
     while tile.outputs > 32 and (
-        tile.outputs >= 2 * outputs or tiles * cdiv(outputs, tile.outputs) < backend.multiprocessors
+        tile.outputs >= 2 * outputs or tiles * cdiv(outputs, tile.outputs) < enough_programs(backend)
     ):
         tile = tile._replace(outputs=tile.outputs // 2)
     return tile._replace(warps=min(tile.warps, tile.tokens * tile.outputs // 256))  # A warp needs 16 x 16 results.

@@ -136,6 +136,8 @@ def experts_kernel(
         # (1 + tanh(z)) / 2 is sigmoid(2 z), and the first constant is 2 sqrt(2 / pi).
         logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
         column = band * (TILE_OUTPUTS // 2) + tl.arange(0, TILE_OUTPUTS // 2)
-        store_tile(out, pair, live, column, gate / (1 + tl.exp(-logit)) * up, OUTPUTS // 2)
+        # Down is linear, so the router's weight can go in here, where the tile is half as large.
+        hidden = gate / (1 + tl.exp(-logit)) * up * tl.load(router_weights + pair, mask=live)[:, None]
+        store_tile(out, pair, live, column, hidden, OUTPUTS // 2)
     else:
-        store_tile(out, pair, live, output, result * tl.load(router_weights + pair, mask=live)[:, None], OUTPUTS)
+        store_tile(out, pair, live, output, result, OUTPUTS)

@@ -53,7 +53,12 @@ def _project(x: Array, projection: Experts, expert: Array, block: tuple[int, int
     weight, scales = projection
     if scales is not None and block is not None:
         return fp8_product(x, weight, scales, block, expert)
-    matrix = take_rows(weight, (expert,), 0, weight.shape[1])
+    if weight.dtype == jnp.bfloat16:
+        # XLA:CPU in jax 0.10 would widen every expert to slice one, but it leaves bits alone. The barrier keeps the
+        # view inside the loop, where it is fused with the slice; outside, it would be a copy.
+        weight, expert = lax.optimization_barrier((weight, expert))
+        weight = weight.view(jnp.uint16)
+    matrix = take_rows(weight, (expert,), 0, weight.shape[1]).view(x.dtype)
     return jnp.einsum("ri,oi->ro", x, matrix, precision="highest", preferred_element_type=jnp.float32)
 
 

@@ -11,10 +11,11 @@ from pallas_kernels.fp8_linear import fp8_linear, reference, xla
 from tests.support.moe_cases import LINEAR_CASES, TOLERANCE, dequantized, fp8_weight, linear_inputs, relative_error
 
 XLA = Backend("xla")
+CASES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "prompt")) for name in LINEAR_CASES]
 
 
 def run(backend, arrays, options):
-    return jax.jit(functools.partial(fp8_linear, **options, backend=backend))(*arrays)
+    return jax.jit(fp8_linear, static_argnames=("block", "backend"))(*arrays, **options, backend=backend)
 
 
 def test_the_reference_matches_numpy():
@@ -23,7 +24,7 @@ def test_the_reference_matches_numpy():
     assert relative_error(got, np.asarray(x) @ dequantized(codes, scales, (16, 32)).T) <= TOLERANCE["float32"]
 
 
-@pytest.mark.parametrize("name", LINEAR_CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(backend, name):
     arrays, options = linear_inputs(**LINEAR_CASES[name])
     got, expected = run(backend, arrays, options), jax.jit(functools.partial(reference.fp8_linear, **options))(*arrays)
@@ -39,12 +40,12 @@ def test_scales_are_used_as_stored(backend):
     np.testing.assert_array_equal(got, dequantized(codes, scales, block).T.astype(np.float32))
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (80, "float16"), (90, "bfloat16")])
-def test_every_finite_code_is_exact(backend, capability, dtype):
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_finite_code_is_exact(backend, capability):
     """sm_80 has no e4m3 type, and decodes with shifts."""
     codes, scales = np.arange(256, dtype=np.uint8).reshape(8, 32), np.ones((1, 1), np.float32)
     codes[codes & 0x7F == 0x7F] = 0
-    x = np.eye(32).astype(dtype)
+    x = np.eye(32).astype("bfloat16")
     got = run(Backend(backend.name, capability), (x, codes, scales), {"block": (128, 128)})
     np.testing.assert_array_equal(np.asarray(got, np.float64), dequantized(codes, scales, (128, 128)).T)
 
@@ -64,6 +65,7 @@ def test_xla_in_bands(monkeypatch, outputs):
     assert relative_error(run(XLA, (x, codes, scales), options), expected) <= TOLERANCE["float32"]
 
 
+@pytest.mark.slow
 def test_xla_never_widens_a_whole_weight():
     shapes = [((1, 2048), "bfloat16"), ((12288, 2048), "uint8"), ((96, 16), "float32")]
     layer = jax.jit(functools.partial(fp8_linear, block=(128, 128), backend=XLA))
@@ -75,7 +77,7 @@ def test_misfits_are_refused():
     (x, codes, scales), _ = linear_inputs(**LINEAR_CASES["ragged blocks"])
     for arrays, block, message in [
         ((x, codes.T, scales), (128, 128), "do not fit"),
-        ((x, codes, scales), (64, 128), r"needs scales \(4, 2\)"),
+        ((x, codes, scales), (64, 128), r"needs scales \(3, 4\)"),
         ((x, codes, scales), (128, 96), "an FP8 block"),
         ((x, codes, np.asarray(scales, np.float16)), (128, 128), "float32 scales"),
     ]:

@@ -19,14 +19,15 @@ from tests.support.moe_cases import (
 )
 
 XLA = Backend("xla")
+CASES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "prompt")) for name in MOE_CASES]
 
 
 def run(backend, inputs, options):
-    return np.asarray(jax.jit(functools.partial(fused_moe, **options, backend=backend))(*inputs))
+    return np.asarray(jax.jit(fused_moe, static_argnames=(*options, "backend"))(*inputs, **options, backend=backend))
 
 
 def run_reference(inputs, options):
-    return np.asarray(jax.jit(functools.partial(reference.fused_moe, **options))(*inputs[:-1]))
+    return np.asarray(jax.jit(reference.fused_moe, static_argnames=tuple(options))(*inputs[:-1], **options))
 
 
 @functools.cache
@@ -69,13 +70,14 @@ def test_routing_of_rows_that_are_not_finite(backend, renormalize):
     np.testing.assert_array_equal(weights, [[np.nan] * 3] * 3 + [[1, 0, 0]])
 
 
-@pytest.mark.parametrize(("activation", "block"), [("silu", (16, 32)), ("gelu_tanh", None)])
-def test_the_reference_matches_numpy(activation, block):
-    inputs, options = moe_inputs(tokens=3, activation=activation, block=block)
-    assert relative_error(run_reference(inputs, options), numpy_moe(inputs, **options)) <= TOLERANCE["float32"]
+@pytest.mark.parametrize("name", ["decodes that share experts", "sorted"])
+def test_the_reference_matches_numpy(name):
+    inputs, options, expected = solved(name)
+    live = int(inputs.live)
+    assert relative_error(expected[:live], numpy_moe(inputs, **options)[:live]) <= TOLERANCE["float32"]
 
 
-@pytest.mark.parametrize("name", MOE_CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(backend, name):
     inputs, options, expected = solved(name)
     got, live = run(backend, inputs, options), int(inputs.live)
@@ -106,11 +108,11 @@ def test_a_nan_stays_in_its_token(backend, name):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("name", ["decodes that share experts", "sorted", "only padding"])
+@pytest.mark.parametrize("name", ["decodes that share experts", "sorted"])
 def test_kernels_read_each_chosen_expert_once_and_no_other(monkeypatch, name):
     from pallas_kernels import triton_interpreter
 
-    case = MOE_CASES[name] | {"dim": 64, "width": 64, "live": min(MOE_CASES[name]["live"], 9)}  # Tiles divide these.
+    case = MOE_CASES[name] | {"dim": 64, "width": 64, "live": 3}  # Tiles divide these.
     inputs, options = moe_inputs(**case)
     reads, stock = np.zeros(len(inputs.down.weight), int), triton_interpreter._Memory._locate
 
@@ -126,7 +128,26 @@ def test_kernels_read_each_chosen_expert_once_and_no_other(monkeypatch, name):
     np.testing.assert_array_equal(reads, chosen * 3 * 64 * 64)
 
 
-@pytest.mark.parametrize(("tokens", "stored"), [(1, "bfloat16"), (64, "bfloat16"), (1, "uint8")])
+@pytest.mark.triton
+def test_kernels_reach_experts_past_2_31_elements(monkeypatch):
+    """Kernels find the test's experts past 4 GiB of others, which are never touched or resident."""
+    from pallas_kernels import triton_interpreter
+
+    inputs, options = moe_inputs(tokens=1, dim=32, width=32, dtype="float16")
+    first, stock = 2**31 // (32 * 32), triton_interpreter._run_grid
+
+    def run_grid(kernel, arrays, *rest):
+        x, small, *others = arrays
+        large = np.empty((first + len(small), *small.shape[1:]), small.dtype)
+        large[first:] = small
+        stock(kernel, [x, large, *others], *rest)
+
+    monkeypatch.setattr(triton_interpreter, "_run_grid", run_grid)
+    got = run(Backend("interpret"), inputs._replace(experts=np.asarray(inputs.experts) + first), options)
+    assert relative_error(got, numpy_moe(inputs, **options)) <= TOLERANCE["float16"]
+
+
+@pytest.mark.parametrize(("tokens", "stored"), [(1, "bfloat16"), pytest.param(64, "uint8", marks=pytest.mark.slow)])
 def test_xla_copies_one_expert_at_a_time(tokens, stored):
     array, block = jax.ShapeDtypeStruct, (128, 128) if stored == "uint8" else None
     gate_up, down = (

@@ -22,8 +22,8 @@ PUBLISHED_LINEARS = [(12288, 2048), (2048, 4096), (1024, 2048)]  # (outputs, inp
 
 # Arguments of `linear_inputs`, `route_inputs` and `moe_inputs`. Every backend runs every case.
 LINEAR_CASES = {
-    "one token": {"tokens": 1, "outputs": 256, "inputs": 512, "dtype": "bfloat16"},
-    "ragged blocks": {"tokens": 4, "outputs": 200, "inputs": 208},
+    "one token": {"tokens": 1, "outputs": 128, "inputs": 512, "dtype": "bfloat16"},
+    "ragged blocks": {"tokens": 4, "outputs": 150, "inputs": 464},
     "narrow shard": {"tokens": 32, "outputs": 48, "inputs": 96, "block": (16, 32), "dtype": "float16"},
     "a scale per row": {"tokens": 64, "outputs": 37, "inputs": 50, "block": (1, 64)},
     "prompt": {"tokens": 1100, "outputs": 160, "inputs": 160, "dtype": "bfloat16"},
@@ -34,12 +34,12 @@ ROUTE_CASES = {
     "every expert": {"tokens": 8, "count": 4, "top_k": 4, "renormalize": True},
 }
 MOE_CASES = {
-    "one token": {"tokens": 1, "count": 8, "dtype": "bfloat16"},
+    "one token": {"tokens": 1, "count": 8, "dim": 48, "dtype": "bfloat16"},
     "decodes that share experts": {"tokens": 4, "live": 3, "count": 20, "top_k": 3, "used": 5, "block": (16, 32)},
-    "more pairs than experts": {"tokens": 16, "live": 13, "top_k": 3, "activation": "gelu_tanh", "dtype": "float16"},
+    "more pairs than experts": {"tokens": 16, "live": 13, "used": 3, "activation": "gelu_tanh", "dtype": "float16"},
     "only padding": {"tokens": 32, "live": 0},
-    "sorted": {"tokens": 64, "live": 50, "count": 12, "dim": 50, "width": 21, "activation": "gelu_tanh"},
-    "two busy experts": {"tokens": 128, "used": 2, "count": 8, "width": 160, "block": (128, 128), "dtype": "bfloat16"},
+    "sorted": {"tokens": 64, "live": 60, "count": 7, "dim": 50, "width": 21, "activation": "gelu_tanh"},
+    "two busy experts": {"tokens": 140, "used": 2, "count": 4, "width": 80, "block": (128, 128), "dtype": "bfloat16"},
     "prompt": {"tokens": 2048, "live": 1500, "top_k": 3, "dim": 160, "used": 5},
 }
 

@@ -21,7 +21,7 @@ SIXTEEN_BIT = {
     80: TileSizes(32, 32, 4, 4, 3, 4),
     90: TileSizes(64, 32, 4, 4, 3, 4),
     100: TileSizes(64, 32, 4, 4, 3, 4),
-    120: TileSizes(32, 32, 4, 4, 3, 8),
+    120: TileSizes(32, 32, 4, 8, 3, 8),
 }
 
 # Exact float32 cannot use tensor cores, so small chunks, which need less arithmetic, serve every GPU.

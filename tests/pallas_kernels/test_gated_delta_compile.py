@@ -1,0 +1,96 @@
+"""The gated delta kernels and their convolution compile to machine code that fits each GPU. None of this needs one."""
+
+import functools
+import re
+
+import jax
+import pytest
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.causal_conv import causal_conv
+from pallas_kernels.gated_delta import gated_delta
+from tests.support.kernel_step import abstract_metadata
+from tests.support.no_device import GPUS, abstract, build_kernels, compile_with_dump, gpu_mesh
+
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
+
+KERNELS = ["causal_conv_kernel", "delta_decode_kernel", "delta_solve_kernel", "delta_scan_kernel"]
+TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
+
+
+def delta_step(backend):
+    @jax.jit
+    def layer(x, weight, gates, states, batch):
+        qkv, conv_state = causal_conv(x, weight, states[0], batch, backend=backend)
+        out, state = gated_delta(qkv, *gates, states[1], batch, backend=backend)
+        return out, (conv_state, state)
+
+    @functools.partial(jax.jit, donate_argnames="pools")
+    def step(x, weight, gates, pools, batch):
+        return [layer(x, weight, gates, states, batch) for states in pools]
+
+    return step
+
+
+def arguments(tokens, dtype, *, layers=1, key_heads=16, heads=32, dims=(128, 128), array=jax.ShapeDtypeStruct):
+    channels = 2 * key_heads * dims[0] + heads * dims[1]
+    gates = [array(shape, "float32") for shape in [(tokens, heads)] * 2 + [(heads,)] * 2]
+    pools = [(array((4099, 3, channels), "float32"), array((4099, heads, *dims), "float32"))] * layers
+    batch = abstract_metadata(tokens, array=array)[1]
+    return array((tokens, channels), dtype), array((channels, 4), dtype), gates, pools, batch
+
+
+def check_kernels(capability, tokens, dtype, **shape):
+    backend = Backend("triton", capability)
+    kernels = build_kernels(delta_step(backend), *arguments(tokens, dtype, **shape))
+    assert [kernel.name for kernel in kernels] == KERNELS[: 4 if tokens > 16 else 2]
+    for kernel in kernels:
+        assert f".target sm_{capability}" in kernel.ptx
+        assert kernel.shared_bytes <= backend.shared_memory, kernel
+        assert "tf32" not in kernel.ptx
+        assert kernel.spilled_bytes == 0 or dtype == "float32", kernel
+    for kernel in kernels[2:]:
+        assert kernel.tensor_core == (None if dtype == "float32" else TENSOR_CORES[capability])
+    return kernels
+
+
+@pytest.mark.parametrize(("heads", "tokens"), [(16, 512), (32, 8192)])
+@pytest.mark.parametrize("capability", GPUS)
+def test_qwen_in_bfloat16(capability, heads, tokens):
+    scan = check_kernels(capability, tokens, "bfloat16", heads=heads)[-1]
+    assert re.search(r"cp\.async\.cg.*0x10", scan.ptx), "chunks are fetched ahead, 16 bytes at a time"
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_qwen_in_float32(capability):
+    check_kernels(capability, 2048, "float32")
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_one_token(capability):
+    check_kernels(capability, 1, "bfloat16", heads=16)
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_qwen_in_float16(capability):
+    check_kernels(capability, 2048, "float16")
+
+
+def test_odd_shapes():
+    check_kernels(90, 32, "bfloat16", key_heads=3, heads=9, dims=(96, 48))
+
+
+@pytest.mark.parametrize("tokens", [1, 256])
+def test_no_pool_is_copied_and_a_layer_adds_only_its_kernels(tokens):
+    array = functools.partial(abstract, gpu_mesh(90))
+
+    def fusions(layers):
+        inputs = arguments(tokens, "bfloat16", layers=layers, array=array)
+        compiled, thunks = compile_with_dump(delta_step(Backend("triton", 90)).lower(*inputs))
+        assert thunks == ["CommandBuffer"]
+        memory = compiled.memory_analysis()
+        assert memory.alias_size_in_bytes == sum(4 * pool.size for pool in jax.tree.leaves(inputs[3]))
+        assert memory.temp_size_in_bytes < 64 << 20
+        return len(re.findall(r" (?:fusion|copy)\(", compiled.as_text().split("ENTRY")[1]))
+
+    assert fusions(3) == fusions(2)

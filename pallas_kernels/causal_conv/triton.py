@@ -142,7 +142,8 @@ def _load_taps(weight, channel: tl.tensor, CHANNELS: tl.constexpr, PAST: tl.cons
     """A tuple of float32 [COLUMNS]. Loaded between the inputs, each would make those wait at a barrier."""
     taps = ()
     for tap in tl.static_range(PAST + 1):
-        taps += (tl.load(weight + channel * (PAST + 1) + tap, mask=channel < CHANNELS, other=0.0).to(tl.float32),)
+        column = tl.load(weight + channel * (PAST + 1) + tap, mask=channel < CHANNELS, other=0.0)
+        taps += (column.to(tl.float32),)  # type: ignore[assignment]
     return taps
 
 

@@ -37,6 +37,11 @@ def test_matches_reference(backend, name):
 
 
 @pytest.mark.slow
+def test_more_prefills_than_lanes(backend):
+    assert_matches_reference(delta_inputs([(17, 17), (18, 30), (19, 19), (40, 41), (17, 18)], tokens=128), backend)
+
+
+@pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.parametrize("capability", [80, 120])
 def test_tiles_of_other_gpus(capability):

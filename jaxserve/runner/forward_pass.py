@@ -72,7 +72,10 @@ class ForwardPass:
             program = program_of_kind(layer_structure, tuple(leaves), cache.pools[at])
             self._layers.append((program, [place[id(leaf)] for leaf in leaves], at))
 
-        whole = jax.jit(functools.partial(self._run, lambda program: program.function), donate_argnums=1)
+        # XLA takes pools that fill the card for a shortage, and would spend seconds looking for values to recompute.
+        options = {"xla_disable_hlo_passes": "rematerialization"}
+        traced = functools.partial(self._run, lambda program: program.function)
+        whole = jax.jit(traced, donate_argnums=1, compiler_options=options)
         self.whole = Program(whole, sizes, lambda n: (weights, cache, *inputs(n))) if one_program else None
         parts = dict.fromkeys([self._begin, *(program for program, *_ in self._layers), self._end])
         self.programs = [self.whole] if self.whole else list(parts)

@@ -22,9 +22,11 @@ class Ladder:
     sizes: tuple[int, ...]
 
     @classmethod
-    def doubling(cls, smallest: int, largest: int) -> "Ladder":
+    def doubling(cls, smallest: int, largest: int, without: tuple[int, ...]) -> "Ladder":
         sizes = (1 << power for power in range(largest.bit_length()))
-        return cls((*(size for size in sizes if smallest <= size < largest), max(largest, smallest)))
+        return cls(
+            (*(size for size in sizes if smallest <= size < largest and size not in without), max(largest, smallest))
+        )
 
     def fit(self, size: int) -> int:
         return self.sizes[bisect.bisect_left(self.sizes, size)]
@@ -38,7 +40,9 @@ def ladders(capacity: Capacity, model: CausalLM, is_gpu: bool) -> tuple[Ladder, 
         smallest = 1 if model.dtype == jnp.float32 else 2
         # Each size takes seconds to compile, which is not worth it to shorten a step of under a millisecond.
         smallest = max(smallest, min(SCORING_ROWS, _MILLISECOND_OF_WEIGHTS // weight_bytes(model)))
+    # A GPU's small steps take as long as reading the weights does, so more of those sizes would only slow start-up.
+    spare = (2, 8, 32) if is_gpu else ()
     return (
-        Ladder.doubling(smallest, capacity.max_num_batched_tokens),
-        Ladder.doubling(smallest, row_capacity(capacity.max_num_seqs)),
+        Ladder.doubling(smallest, capacity.max_num_batched_tokens, spare),
+        Ladder.doubling(smallest, row_capacity(capacity.max_num_seqs), spare),
     )

@@ -12,26 +12,20 @@ from gpu_check.worker import Checker
 from tests.support import seeded
 
 LOGPROB_TOLERANCE = 1e-3
-LONG_PROMPT = 300  # Over one step's budget, so it is chunked, and long enough for its decodes to be split.
-ENGINE = {
-    "enforce_eager": True,  # Compile only the shapes that occur.
-    "max_model_len": 512,
-    "max_num_batched_tokens": 256,
-    "max_num_seqs": 8,
-    "num_gpu_blocks_override": 96,
-}
+ENGINE = {"max_model_len": 512, "max_num_seqs": 8, "num_gpu_blocks_override": 96}
 
 
 def architecture(checker: Checker, name: str) -> None:
     cases = json.loads((ROOT / "tests/goldens" / f"{name}.json").read_text(encoding="utf-8"))["cases"]
     prompts = [case["prompt_token_ids"] for case in cases]
-    kernels = checker.backend.name
+    # The long prompt is chunked, and on a GPU its decodes are split. A rehearsal compiles fewer sizes of step.
+    kernels, chunk = checker.backend.name, 32 if checker.rehearsal else 256
     with tempfile.TemporaryDirectory() as directory:
         folder = seeded.make_checkpoint(name, directory)
 
         @functools.cache
         def load(kernels: str, dtype: str) -> jaxserve.LLM:
-            return jaxserve.LLM(model=str(folder), kernels=kernels, dtype=dtype, **ENGINE)
+            return jaxserve.LLM(model=str(folder), kernels=kernels, dtype=dtype, max_num_batched_tokens=chunk, **ENGINE)
 
         with checker.check("float32 against transformers") as notes:
             tokens, logprobs = _generate(load(kernels, "float32"), prompts, len(cases[0]["output_token_ids"]))
@@ -43,7 +37,7 @@ def architecture(checker: Checker, name: str) -> None:
 
         # Rounding may change a greedy token, so the other engines score the tokens that the kernels chose.
         with checker.check("bfloat16 against the xla path") as notes:
-            prompts.append((seeded.random_bits("gpu-check", LONG_PROMPT) % 256).tolist())
+            prompts.append((seeded.random_bits("gpu-check", chunk + 44) % 256).tolist())
             tokens, logprobs = _generate(load(kernels, "bfloat16"), prompts, 8)
             truth = _score(load(kernels, "float32"), prompts, tokens)
             error = np.abs(logprobs - truth).mean()

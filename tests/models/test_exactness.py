@@ -11,10 +11,17 @@ from tests.support.server import SMALL
 SLOWLY_INTERPRET = pytest.param("interpret", marks=[pytest.mark.triton, pytest.mark.slow])
 
 
-@pytest.mark.parametrize("kernels", ["xla", SLOWLY_INTERPRET])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_seeded_checkpoints_give_their_goldens(seeded, name, kernels):
-    check_cases(LLM(seeded(name), kernels=kernels, **SMALL), golden_cases(name), ignore_eos=True)
+def test_seeded_checkpoints_give_their_goldens(seeded, name):
+    check_cases(LLM(seeded(name), **SMALL), golden_cases(name), ignore_eos=True)
+
+
+@pytest.mark.triton
+def test_the_triton_source_gives_them_too(seeded):
+    """The rehearsal of `scripts/gpu-check` does this for every architecture."""
+    check_cases(
+        LLM(seeded("qwen3_sliding"), kernels="interpret", **SMALL), golden_cases("qwen3_sliding"), ignore_eos=True
+    )
 
 
 def test_smollm2_gives_transformers_greedy_tokens(smollm2):

@@ -82,10 +82,11 @@ class _Intake:
                     compiling.cancel()
 
     def _add(self, request: Request, spec: GuideSpec | None) -> None:
-        if spec is None:
-            self._engine.add(request)
+        end_ids = request.sampling.end_ids
+        if spec is None or spec.grammar is None:
+            self._engine.add(request, ReplyGuide(spec, self._vocabulary, end_ids) if spec else None)
             return
-        guide = self._compilers.submit(ReplyGuide, spec, self._vocabulary, request.sampling.end_ids)
+        guide = self._compilers.submit(ReplyGuide, spec, self._vocabulary, end_ids)
         self._compiling[request.id] = guide
         guide.add_done_callback(lambda _: self._commands.put(_Guided(request, guide)))
 

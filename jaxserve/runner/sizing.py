@@ -107,16 +107,23 @@ class _PoolSizer:
     def bytes(self, pools: tuple[PoolLayout, ...]) -> int:
         return sum(pool.num_pages * self._page_bytes[pool.window] for pool in pools)
 
-    def pools(self, pages: int) -> tuple[PoolLayout, ...]:
+    def pools(self, pages: int, sliding_share: float = 1) -> tuple[PoolLayout, ...]:
         """`pages` of each kind, but enough for one full request and no more than all slots could fill."""
         peaks = {window: self._peak(self.limits.max_model_len, window) for window in self._page_bytes}
         return tuple(
-            PoolLayout(min(max(pages, peak), self._most(window, peak)), window) for window, peak in peaks.items()
+            PoolLayout(
+                min(max(int(pages * sliding_share) if window else pages, peak), self._most(window, peak)), window
+            )
+            for window, peak in peaks.items()
         )
 
     def largest_pools(self, budget: int) -> tuple[PoolLayout, ...]:
-        candidates = range(self.limits.max_num_seqs * self._peak(self.limits.max_model_len, None) + 1)
-        return self.pools(bisect.bisect_right(candidates, budget, key=lambda pages: self.bytes(self.pools(pages))) - 1)
+        """Divides the budget for requests of a few windows' length, which is fair to both short and long ones."""
+        window = max(window or 0 for window in self._page_bytes)
+        share = min(1, max(1 / 4, window / self.limits.max_model_len))
+        candidates = range(4 * self.limits.max_num_seqs * self._peak(self.limits.max_model_len, None) + 1)
+        too_many = bisect.bisect_right(candidates, budget, key=lambda pages: self.bytes(self.pools(pages, share)))
+        return self.pools(too_many - 1, share)
 
     def longest_request(self, budget: int) -> int:
         def needed(length: int) -> int:

@@ -12,7 +12,7 @@ _KEYS_BY_ROLE = {
     "system": (),
     "developer": (),
     "user": (),
-    "assistant": ("tool_calls", "reasoning", "reasoning_content", "refusal", "annotations"),
+    "assistant": ("tool_calls", "reasoning", "reasoning_content", "refusal", "annotations", "parsed"),
     "tool": ("tool_call_id",),
 }
 
@@ -86,7 +86,7 @@ def _part(given: Any, where: str) -> dict[str, str]:
 
 def _tool_call(given: Any, where: str) -> dict[str, Any]:
     call = _object(given, where, ("id", "type", "function", "index"))
-    function = _function_of(call, where, ("arguments",))
+    function = _function_of(call, where, ("arguments", "parsed_arguments"))  # the SDK's copy of them
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError
-from jaxserve.text.grammar.guide import GuideSpec, Vocabulary
+from jaxserve.text.grammar.guide import LONGEST_GRAMMAR, GuideSpec, Vocabulary
 from jaxserve.text.grammar.structured import PARAM, lark_text
 from jaxserve.text.grammar.tools import ToolUse
 from jaxserve.text.params import SamplingParams
@@ -38,11 +38,11 @@ class Steerer:
             if chat.tools and chat.tool_choice == "auto" and not self._allows_auto:
                 raise RequestError('tool_choice "auto" is turned off by --no-enable-auto-tool-choice.', "tool_choice")
             tools = ToolUse.of(chat.tools or (), chat.tool_choice, self._calls, parallel=chat.parallel_tool_calls)
-            markers += tools.format.markers if tools else ()
+            markers += self._calls.markers if self._calls and chat.tools else ()
         if self._thought and prompt.is_parsed:
             continues = bool(chat and chat.continue_final_message)
             start = start_after(self._own_turn(token_ids), self._thought, continues_message=continues)
-            thinking = Thinking(self._thought, start, tools.format.opener if tools else None)
+            thinking = Thinking(self._thought, start, tools.format.beginnings if tools else ())
             markers += [self._thought.opener, self._thought.closer]
 
         budget = params.thinking_token_budget
@@ -50,6 +50,9 @@ class Steerer:
             message = "thinking_token_budget needs a chat and a reasoning parser (--reasoning-parser)."
             raise RequestError(message, "thinking_token_budget")
         grammar, guide = self._grammar(params, tools, vocabulary), None
+        if grammar and chat and chat.continue_final_message:
+            message = "continue_final_message cannot be combined with a grammar, which would start afresh after it."
+            raise RequestError(message, "continue_final_message")
         if grammar or budget is not None:
             _ = vocabulary.tokenizer  # If it cannot be built, that is refused here and not in the engine.
             may_open = thinking and thinking.start == "fresh" and self._prompts.invites_thought(prompt, thinking.format)
@@ -78,10 +81,16 @@ class Steerer:
             raise RequestError(f"{PARAM} cannot be combined with a tool_choice that forces a call.", PARAM)
         grammars: list[dict[str, Any]] = [{"name": "answer", **answer.as_grammar()}] if answer else []
         compiled = _checked(grammars, vocabulary, PARAM) if answer else None
-        if tools and (answer or tools.constrains):
-            grammars.insert(0, tools.as_grammar(self._spell, or_answer=bool(answer)))
-            compiled = _checked(grammars, vocabulary, "tools")
-        return compiled
+        if not tools or not (answer or tools.constrains):
+            return compiled
+
+        def with_calls(tools: ToolUse) -> str:
+            return _checked([tools.as_grammar(self._spell, or_answer=bool(answer)), *grammars], vocabulary, "tools")
+
+        try:
+            return with_calls(tools)
+        except RequestError:  # A tool that is not strict only has to be called in good form.
+            return with_calls(tools.without_loose_schemas())
 
     def _spell(self, marker: str) -> str:
         return f"<[{self._marker_ids[marker]}]>" if marker in self._marker_ids else lark_text(marker)
@@ -92,6 +101,10 @@ def _checked(grammars: list[dict[str, Any]], vocabulary: Vocabulary, param: str)
         grammar = json.dumps({"grammars": grammars}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise RequestError(f"{param} is not JSON: {error}.", param) from None
+    if len(grammar) > LONGEST_GRAMMAR:
+        raise RequestError(f"{param} makes a grammar of more than {LONGEST_GRAMMAR} characters.", param)
     if problem := vocabulary.matcher(grammar).get_error():
-        raise RequestError(f"{param} cannot be enforced: {' '.join(problem.split())[:500]}", param)
+        raise RequestError(
+            f"{param} cannot be enforced: {' '.join(problem.partition('<state>')[0].split())[:500]}", param
+        )
     return grammar

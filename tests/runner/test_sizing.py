@@ -61,6 +61,11 @@ def test_a_sliding_pool_is_sized_by_its_window():
     assert 8192 + 4 * 1024 <= tokens(capacity, 1) < 8192 + 4 * 1100
 
 
+def test_gemmas_pools_suit_long_requests_as_well_as_short_ones(shared_models):
+    capacity = plan(build_model(published_config(shared_models, "gemma-4-31B-it")), gib=130, max_model_len=32768)
+    assert tokens(capacity, 0) == pytest.approx(4 * tokens(capacity, 1), rel=1e-3)
+
+
 def test_recurrent_state_is_paid_for_and_bounds_the_default_slots(shared_models):
     model = build_model(published_config(shared_models, "Qwen3.5-35B-A3B-FP8"))
     per_slot, per_token = 30 * 4 * (32 * 128 * 128 + 3 * 8192), 10 * 2 * 2 * 256 * 2

@@ -103,10 +103,67 @@ def test_strict_leaves_text_free_and_holds_a_call_to_its_schema(frontend_for, ca
 
 
 def test_what_a_syntax_cannot_enforce_is_refused_only_under_strict(frontend_for):
-    function = {"name": "f", "parameters": {"properties": {"day": {"type": "string", "format": "date"}}}}
+    function = {"name": "f", "parameters": {"properties": {"day": {"type": "string", "format": "email"}}}}
     assert play(frontend_for("gemma4"), tools=[{"function": function}], tool_choice="required").calls
-    with pytest.raises(RequestError, match="the keyword format"):
+    with pytest.raises(RequestError, match="the format email"):
         play(frontend_for("gemma4"), tools=[{"function": function | {"strict": True}}])
+
+
+def accepts(frontend, parameters, values, strict=True):
+    """Whether a forced call in Qwen3.5's syntax may have these values, in this order."""
+    tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
+    (reply,) = frontend.start_replies(
+        frontend.prompts.chat(Chat(HELLO, tools, tool_choice="required")), SamplingParams()
+    )
+    written = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    tokens = frontend.tokenizer.encode(f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>")
+    return frontend.vocabulary.matcher(reply.steering.guide.grammar).validate_tokens(tokens) == len(tokens)
+
+
+TREE = {"type": "object", "properties": {"a": {"type": "array", "items": {"$ref": "#"}}}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "good", "bad"),
+    [
+        ({"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}], "maxLength": 2}}}, "ok", "long"),
+        ({"properties": {"a": {"type": "string", "format": "date"}}}, "2024-02-29", "2024-04-31"),
+        ({"properties": {}, "additionalProperties": {"type": "integer"}}, "1", "x"),
+        ({"properties": {"a": {"type": "object", "propertyNames": {"type": "string"}}}}, '{"k": 1}', "[]"),
+        ({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": {"type": "boolean"}}}}}, "True", "yes"),
+        (TREE, '[{"a": []}]', "[[[]]]"),
+    ],
+)
+def test_strict_follows_the_schemas_that_real_tools_have(frontend_for, parameters, good, bad):
+    assert accepts(frontend_for("qwen3_coder"), parameters, {"a": good})
+    assert not accepts(frontend_for("qwen3_coder"), parameters, {"a": bad})
+
+
+def test_a_forced_call_keeps_late_optional_arguments_and_survives_an_unsupported_pattern(frontend_for):
+    frontend = frontend_for("qwen3_coder")
+    assert accepts(frontend, {"properties": {"a": {}, "b": {}}, "required": ["b"]}, {"b": 1, "a": 2})
+    assert accepts(frontend, {"properties": {"a": {"type": "string", "pattern": "(?!x)y"}}}, {"a": "y"}, strict=False)
+
+
+CHAIN = {f"{at}": {"properties": {"a": {"$ref": f"#/$defs/{at + 1}"}}} for at in range(3000)} | {"3000": {}}
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": {"$ref": "#/$defs/0", "$defs": CHAIN}},
+        {"grammar": "start: A0\n" + "".join(f'A{at}: "1" A{at + 1}\n' for at in range(8000)) + 'A8000: "1"'},
+        {"regex": "a" * 2**21},
+    ],
+    ids=["references", "terminals", "size"],
+)
+def test_a_huge_grammar_is_compiled_or_refused_but_does_not_overflow_the_stack(frontend_for, constraint):
+    params = {"structured_outputs": StructuredOutputsParams(**constraint), "max_tokens": 20}
+    try:
+        outcome = play(frontend_for(), params=params).finish_reason
+    except RequestError as error:
+        outcome = error.param
+    assert outcome in ("stop", "length", "structured_outputs")
 
 
 def test_with_a_format_and_tools_the_reply_is_a_call_or_a_conforming_answer(frontend_for):

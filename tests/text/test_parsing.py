@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jaxserve.text.parsing.calls import CallParser, join_pieces
 from jaxserve.text.parsing.formats import CALL_FORMATS, THOUGHT_FORMATS
 from jaxserve.text.parsing.thought import Thinking, ThoughtSplitter
-from jaxserve.text.parsing.values import as_json, parameter_types
+from jaxserve.text.parsing.values import as_json, expected_of
 
 PAIRS = [("qwen3", "qwen3_coder"), ("gemma4", "gemma4"), ("deepseek_r1", "hermes"), ("qwen3", "llama3_json")]
 TYPES = {"text": "string", "count": "integer", "on": "boolean", "items": "array", "box": "object"}
@@ -21,7 +21,7 @@ SCHEMAS = {"f": {"properties": {name: {"type": kind} for name, kind in TYPES.ite
 def parse(chunks, thought, calls, start="fresh", schemas=SCHEMAS):
     """The message so far after each chunk: reasoning, content, and each call's name and arguments."""
     format = CALL_FORMATS[calls]
-    splitter = ThoughtSplitter(Thinking(THOUGHT_FORMATS[thought], start, format.opener))
+    splitter = ThoughtSplitter(Thinking(THOUGHT_FORMATS[thought], start, format.beginnings))
     parser, reasoning, content, pieces = CallParser(format, schemas), [], [], []
     for chunk, last in [*((chunk, False) for chunk in chunks), ("", True)]:
         thought_text, answer = splitter.feed(chunk, last=last)
@@ -106,7 +106,8 @@ def test_any_chunking_of_a_reply_parses_to_what_was_written(
     format = THOUGHT_FORMATS[thought]
     content = "" if arguments and calls == "llama3_json" else content and f"{content}.{format.closer}"
     text = "" if opened else f"{format.opener}{format.label}\n"
-    text += f"{reasoning}\n{format.closer}\n\n{content}" + "\n" * bool(arguments)
+    left_open = arguments and not content and calls != "llama3_json" and data.draw(st.booleans())
+    text += f"{reasoning}\n" if left_open else f"{reasoning}\n{format.closer}\n\n{content}" + "\n" * bool(arguments)
     text += "".join(written(calls, each) for each in arguments)
     start = "opened" if opened else "fresh"
     whole = parse([text], thought, calls, start)
@@ -175,11 +176,41 @@ def test_the_work_is_linear_in_the_length(thought, calls, unit):
         ),
         ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=text>\nrm -rf /tm", "", [("f", '{"text": "rm -rf /tm')]),
         ("gemma4", '<|tool_call>call:f{text:0042,count:<|"|>7<|"|>}', "", [("f", '{"text": "0042", "count": 7}')]),
+        ("hermes", '<tool_call>{"name": "g", "args": {"a": 1}}', '<tool_call>{"name": "g", "args": {"a": 1}}', []),
+        ("hermes", '<tool_call>{"name": "g", "arguments": {"a": "1\n2"}}', "", [("g", '{"a": "1\\n2"}')]),
+        (
+            "qwen3_coder",
+            "<tool_call><function=f><parameter=text>x\n<parameter=on>true</parameter></function>",
+            "",
+            [("f", '{"text": "x", "on": true}')],
+        ),
+        ("qwen3_coder", '<tool_call><function=f>\n{"on": 1}\n</function>', '{"on": 1}', [("f", "{}")]),
+        ("gemma4", '<|tool_call>call:f{text:null,x:"a, b"}', "", [("f", '{"text": null, "x": "a, b"}')]),
         ("gemma4", "\n  spaces\n\n", "\n  spaces\n\n", []),
     ],
 )
 def test_untidy_calls_are_kept_and_what_is_not_a_call_stays_content(calls, text, content, made):
     assert parse([text], "qwen3", calls) == ("", content, made)
+
+
+@pytest.mark.parametrize(
+    ("calls", "text"),
+    [
+        *(
+            ("hermes", f'<tool_call>{{"name": "f", "arguments": {bad}}}')
+            for bad in ('{"a": True}', '{"a": 1,}', "[1]", '"hi"')
+        ),
+        ("qwen3_coder", '<tool_call><function=f><parameter name="on">1</parameter></function>'),
+    ],
+)
+def test_a_call_with_broken_or_lost_arguments_is_not_whole(calls, text):
+    parser = CallParser(CALL_FORMATS[calls], SCHEMAS)
+    assert parser.feed(text, last=True)[1]
+    assert not parser.made_whole_calls
+
+
+def test_a_thought_may_mention_a_calls_opener():
+    assert parse(["Use <tool_call>?\n</think>No."], "qwen3", "qwen3_coder", "opened") == ("Use <tool_call>?", "No.", [])
 
 
 def test_a_string_argument_is_streamed_as_it_arrives():
@@ -199,7 +230,10 @@ def test_a_string_argument_is_streamed_as_it_arrives():
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "boolean"}, "True", True),
         ({"enum": [1, "a"]}, "1", 1),
-        ({"enum": ["1"]}, "1", "1"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"anyOf": [{"enum": ["None", "low"]}, {"type": "null"}]}, "None", "None"),
+        ({"type": ["string", "null"]}, "none", "none"),
+        ({"type": ["string", "integer"]}, "007", "007"),
         ({"oneOf": [{"type": "array"}, {"type": "string"}]}, "[1]", [1]),
         ({"allOf": [{"$ref": "#/$defs/Box"}]}, '{"w": 1}', {"w": 1}),
         ({"$ref": "#/properties/x"}, "1", 1),
@@ -207,5 +241,5 @@ def test_a_string_argument_is_streamed_as_it_arrives():
     ],
 )
 def test_an_argument_takes_its_type_from_the_schema(schema, text, value):
-    types = parameter_types({"properties": {"x": schema}, "$defs": {"Box": {"type": "object"}}}, "x")
+    types = expected_of({"properties": {"x": schema}, "$defs": {"Box": {"type": "object"}}}, "x")
     assert as_json(text, types) == json.dumps(value)

@@ -14,8 +14,18 @@ ANY_TEXT = "/(?s:.*)/"
 _SPACED = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Keywords that constrain a value and that the rules below would not enforce.
 _UNENFORCED = {
-    *("not", "if", "allOf", "format", "uniqueItems", "contains", "prefixItems", "patternProperties"),
+    *("not", "if", "allOf", "uniqueItems", "contains", "prefixItems", "patternProperties"),
     *("propertyNames", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
+}
+
+_ANNOTATIONS = {"title", "description", "default", "examples", "discriminator", "$defs", "definitions", "$schema"}
+_DATE = r"[0-9]{4}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-9])|(?:0[13-9]|1[0-2])-30|(?:0[13578]|1[02])-31)"
+_TIME = r"(?:[01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](?:\.[0-9]{1,9})?(?:Z|[+-](?:[01][0-9]|2[0-3]):[0-5][0-9])"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
 
 
@@ -59,8 +69,10 @@ class Arguments:
         if format.syntax == "json":
             head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{format.arguments_key}": '
             return f'{lark_text(head)} {self._json({"type": "object", **root})} "}}"'
+        if "$ref" in root:  # as pydantic writes a model that refers to itself
+            root = self._branches(root)[0]
         if set(root) & {"$ref", "anyOf", "oneOf"}:
-            self._give_up("a reference or a choice at the top of the parameters")
+            self._give_up("a choice at the top of the parameters")
         self._check(root)
         if format.syntax == "braces":
             return f"{lark_text(f'call:{name}')} {self._braced_object(root)}"
@@ -68,13 +80,18 @@ class Arguments:
         return f'{head} {self._tagged_parameters(root)} "</function>"'
 
     def _tagged_parameters(self, schema: Schema) -> str:
+        """Required ones come in the schema's order, and optional ones anywhere, so that none can be passed over."""
         if (properties := self._properties(schema)) is None:
-            return r'("<parameter=" /[^<>\n]+/ ">\n" ' + self._tagged_value({"type": "string"}) + ")*"
-        parameters = []
-        for key, value, required in properties:
+            others = schema.get("additionalProperties")
+            value = self._tagged_value(others if isinstance(others, Mapping) else {"type": "string"})
+            return r'("<parameter=" /[^<>\n]+/ ">\n" ' + value + ")*"
+        required: list[str] = []
+        optional: list[str] = []
+        for key, value, is_required in properties:
             head = lark_text(f"<parameter={key}>\n")
-            parameters.append(f"({head} {self._tagged_value(value)})" + "?" * (not required))
-        return " ".join(parameters)
+            (required if is_required else optional).append(f"({head} {self._tagged_value(value)})")
+        between = f" {self._rules.rule(' | '.join(optional))}{{0,{len(optional)}}} " if optional else " "
+        return between.join(["", *required, ""])
 
     def _tagged_value(self, schema: Any) -> str:
         """A string is written as it is, and anything else as JSON or, for a constant, as Python prints it."""
@@ -82,7 +99,9 @@ class Arguments:
 
         def options(schema: Schema, kind: str) -> str:
             if kind == "string":
-                return self._rules.terminal(f"{self._string(schema, '</parameter>')} {end}")
+                return self._rules.terminal(
+                    f"{self._string(schema, '</parameter>', '<parameter=', '</function>')} {end}"
+                )
             if kind in ("boolean", "null"):
                 return f"({'/[Tt]rue|[Ff]alse/' if kind == 'boolean' else '/null|None/'} {end})"
             return f"({self._json({**schema, 'type': kind})} {end})"
@@ -141,13 +160,8 @@ class Arguments:
         if (key := json.dumps(schema)) in self._known:
             return self._known[key]
         name = self._known[key] = self._rules.reserve()
-        if "$ref" in schema or len(schema.get("allOf", ())) == 1:
-            target = resolve(schema["$ref"], self._root) if "$ref" in schema else schema["allOf"][0]
-            if target is None:
-                self._give_up(f"the reference {schema['$ref']}")
-            options = [recurse(target)]
-        elif members := schema.get("anyOf") or schema.get("oneOf"):
-            options = list(map(recurse, members))
+        if branches := self._branches(schema):
+            options = list(map(recurse, branches))
         elif "enum" in schema or "const" in schema:
             options = list(map(constant, schema["enum"] if "enum" in schema else [schema["const"]]))
         else:
@@ -155,8 +169,32 @@ class Arguments:
             options = [of_type(schema, kind) for kind in (named if isinstance(named, list) else [named])]
         return self._rules.define(name, " | ".join(options))
 
-    def _string(self, schema: Schema, ender: str) -> str:
-        conditions = [self._rules.text_without(ender)]
+    def _branches(self, schema: Schema) -> list[Schema]:
+        """What a reference or a choice stands for, each with the keywords that stood beside it."""
+        keyword = next((key for key in ("$ref", "anyOf", "oneOf", "allOf") if key in schema), None)
+        if keyword is None:
+            return []
+        members = [resolve(schema[keyword], self._root)] if keyword == "$ref" else schema[keyword]
+        if None in members:
+            self._give_up(f"the reference {schema[keyword]}")
+        members = [member if isinstance(member, Mapping) else {} for member in members]
+        beside = {key: value for key, value in schema.items() if key != keyword and key not in _ANNOTATIONS}
+        told_apart = len({str(member.get("const", member.get("type"))) for member in members}) == len(members)
+        if keyword == "oneOf" and not told_apart and "discriminator" not in schema:
+            self._give_up("a oneOf whose members may overlap")
+        if keyword == "allOf" and len(members) > 1:
+            self._give_up("the keyword allOf")
+            return [{}]
+        if any(member.get(key, value) != value for member in members for key, value in beside.items()):
+            self._give_up(f"keywords that differ inside and beside {keyword}")
+        return [{**beside, **member} for member in members]
+
+    def _string(self, schema: Schema, *enders: str) -> str:
+        conditions = list(map(self._rules.text_without, enders))
+        if schema.get("format") in _FORMATS:
+            conditions.append(lark_regex(_FORMATS[schema["format"]]))
+        elif "format" in schema:
+            self._give_up(f"the format {schema['format']}")
         if "minLength" in self._check(schema) or "maxLength" in schema:
             conditions.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
         if pattern := schema.get("pattern"):  # It may match anywhere, unless it is anchored.
@@ -169,14 +207,19 @@ class Arguments:
     def _properties(self, schema: Schema) -> list[tuple[str, Any, bool]] | None:
         """Each key, its schema and whether it is required; or None if the keys are free."""
         required, properties = schema.get("required", ()), schema.get("properties", {})
-        if not required and "properties" not in schema and schema.get("additionalProperties") is not False:
+        others = schema.get("additionalProperties", "properties" not in schema)
+        if not required and not properties and others is not False:
             return None
         return [(key, properties.get(key), key in required) for key in dict.fromkeys([*properties, *required])]
 
     def _json(self, schema: Schema) -> str:
-        definitions = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
+        if '"$ref": "#' in json.dumps(
+            schema
+        ):  # Its references point into the tool's whole schema, which so comes along.
+            whole = json.dumps({**schema, "$defs": {"whole": self._root}})
+            schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/whole'))
         options = _SPACED | {"lenient": not self._strict}
-        return self._rules.rule(f"%json {json.dumps({**definitions, **schema, 'x-guidance': options})}")
+        return self._rules.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
     def _check(self, schema: Schema) -> Schema:
         for keyword in sorted(_UNENFORCED.intersection(schema)):

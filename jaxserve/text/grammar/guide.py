@@ -1,9 +1,12 @@
 """Steers one reply inside the engine: leaves its thought free, holds it to a budget, then applies its grammar."""
 
+import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +18,9 @@ from jaxserve.text.parsing.thought import Thinking, ThoughtSplitter
 if TYPE_CHECKING:  # Only a grammar needs it, so a machine that merely checks its GPU can do without.
     from llguidance import LLMatcher, LLTokenizer
 
+# llguidance recurses along a chain of rules or references, and overflowing its stack would end the process.
+LONGEST_GRAMMAR, _STACK_BYTES = 1 << 20, 1 << 30
+_stack_size_lock = threading.Lock()
 _NEWLINES_AFTER_THOUGHT = 2  # Templates put them there, so a model expects to write them before any grammar's start.
 
 
@@ -29,7 +35,7 @@ class GuideSpec:
     closer_ids: tuple[int, ...] = ()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Vocabulary:
     tokenizer_json: str
     size: int
@@ -50,12 +56,30 @@ class Vocabulary:
             _ = self.tokenizer
 
     def matcher(self, grammar: str) -> "LLMatcher":
-        """Compiling can take a second, and releases the GIL."""
-        from llguidance import LLMatcher
+        """Compiling can take a second, and releases the GIL. Recent grammars are kept, so `n` samples compile once."""
+        return self._compiled(grammar).deep_copy()
 
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
+    @functools.cached_property
+    def _compiled(self) -> Callable[[str], "LLMatcher"]:
+        return functools.lru_cache(16)(functools.partial(_compile, self.tokenizer))
+
+
+def _compile(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher
+
+    def work() -> LLMatcher:
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()  # Some faults show only now, and the first mask is the slowest.
         return matcher
+
+    with concurrent.futures.ThreadPoolExecutor(1) as deep_thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)  # Only the pages that are touched take memory.
+            try:
+                compiling = deep_thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return compiling.result()
 
 
 class ReplyGuide:
@@ -66,6 +90,7 @@ class ReplyGuide:
         self._may_open = spec.opener_id is not None
         self._newlines = 0  # that may still come before the answer
         self._thought_tokens = 0
+        self._recent: collections.deque[int] = collections.deque(maxlen=32)
         self._forced = list(reversed(spec.closer_ids))
 
     def constraint(self) -> Constraint:
@@ -99,13 +124,22 @@ class ReplyGuide:
         was_reasoning = splitter.is_reasoning
         if self._is_over_budget():
             self._forced = self._forced[:-1] or list(reversed(self._spec.closer_ids))
+        self._recent.append(token)
         _, answer = splitter.feed(text.decode("latin-1"))  # Markers are ASCII, so bytes will do.
         self._thought_tokens += was_reasoning and splitter.is_reasoning
         self._may_open = False
         self._newlines = _NEWLINES_AFTER_THOUGHT if was_thinking else self._newlines - len(text)
-        if answer:  # A call's opener ended the thought, or the closer's last token ran on.
-            self._splitter, written = None, answer.encode("latin-1")
-            self._consume([token] if written == text else tokenizer.tokenize_bytes(written, parse_special=True))
+        if answer:  # A call's beginning ended the thought, or the closer's last token ran on.
+            self._splitter = None
+            self._consume(self._tokens_of(answer.encode("latin-1")))
+
+    def _tokens_of(self, ending: bytes) -> list[int]:
+        """The recent tokens that spell `ending`. If it starts inside one, that part is tokenised anew."""
+        tokenizer, tokens = self._vocabulary.tokenizer, list[int]()
+        while self._recent and ending.endswith(text := tokenizer.decode_bytes([self._recent[-1]])) and ending:
+            tokens.insert(0, self._recent.pop())
+            ending = ending.removesuffix(text)
+        return (tokenizer.tokenize_bytes(ending) if ending else []) + tokens
 
     def _is_over_budget(self) -> bool:
         budget, splitter = self._spec.budget, self._splitter

@@ -56,7 +56,17 @@ class StructuredOutputsParams:
             options: dict[str, Any] = {"whitespace_flexible": False}
         else:
             options = {"whitespace_pattern": self.whitespace_pattern or _WHITESPACE}
-        return {"json_schema": {**schema, "x-guidance": options}}
+        return {"json_schema": {**simplified(schema), "x-guidance": options}}
+
+
+def simplified(schema: Any) -> Any:
+    """Without a keyword that llguidance refuses although it constrains nothing, and that zod writes for records."""
+    if isinstance(schema, Mapping):
+        says_nothing = schema.get("type") == "object" and schema.get("propertyNames") == {"type": "string"}
+        return {
+            key: simplified(value) for key, value in schema.items() if not (says_nothing and key == "propertyNames")
+        }
+    return [simplified(item) for item in schema] if isinstance(schema, list) else schema
 
 
 def lark_text(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxserve.errors import RequestError
 from jaxserve.text.grammar.arguments import ANY_TEXT, Arguments, Rules, UnenforceableError
-from jaxserve.text.grammar.structured import lark_text
+from jaxserve.text.grammar.structured import lark_text, simplified
 from jaxserve.text.parsing.formats import CallFormat
 
 
@@ -54,6 +54,10 @@ class ToolUse:
     def constrains(self) -> bool:
         return self.required or any(function.get("strict") for function in self.functions)
 
+    def without_loose_schemas(self) -> "ToolUse":
+        functions = [each if each.get("strict") else {**each, "parameters": {}} for each in self.functions]
+        return dataclasses.replace(self, functions=functions)
+
     def as_grammar(self, marker: Callable[[str], str], *, or_answer: bool) -> dict[str, Any]:
         """With `or_answer`, the reply is calls or else the grammar named `answer`, instead of free text."""
         rules, format = Rules(marker), self.format
@@ -78,7 +82,7 @@ class ToolUse:
 
     def _body(self, rules: Rules, function: Mapping[str, Any]) -> str:
         strict, parameters = bool(function.get("strict")), function.get("parameters")
-        schema = {"properties": {}, "additionalProperties": False} if parameters is None else parameters
+        schema = {"properties": {}, "additionalProperties": False} if parameters is None else simplified(parameters)
         if not strict and not self.required:
             schema = {}  # Another tool's `strict` brought the grammar, and this one did not ask for it.
         try:

@@ -1,6 +1,7 @@
 """Separates an answer's tool calls from its content."""
 
 import dataclasses
+import json
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -33,14 +34,15 @@ def join_pieces(pieces: list[CallPiece]) -> list[CallPiece]:
 class CallParser:
     def __init__(self, format: CallFormat, schemas: Schemas, *, parallel: bool = True) -> None:
         self._format, self._schemas, self._parallel = format, schemas, parallel
-        self._begun = self._completed = 0
+        self._whole: list[bool] = []  # for each call that has begun
+        self._arguments: list[str] = []  # of the last
         self._content: list[str] = []
         self._pieces: list[CallPiece] = []
         self._cursor = Cursor(self._parse)
 
     @property
     def made_whole_calls(self) -> bool:
-        return self._completed == self._begun > 0
+        return bool(self._whole) and all(self._whole if self._parallel else self._whole[:1])
 
     def feed(self, text: str, *, last: bool = False) -> tuple[str, list[CallPiece]]:
         self._cursor.feed(text, last=last)
@@ -65,17 +67,17 @@ class CallParser:
 
     def _call(self, cursor: Cursor, lead: str) -> Reading[bool]:
         """Reads one call. What turns out not to be a call becomes content, with its `lead`, so nothing is lost."""
-        format, begun = self._format, self._begun
+        format, begun = self._format, len(self._whole)
         cursor.recording = recorded = [lead]
         yield from cursor.accept(format.opener)
         yield from cursor.run_of(WHITESPACE)
-        self._completed += yield from READERS[format.syntax](
-            cursor, format, CallWriter(self._schemas, self._begin, self._write)
-        )
+        writer = CallWriter(self._schemas, self._begin, self._write, self._content.append)
+        is_whole = yield from READERS[format.syntax](cursor, format, writer)
         cursor.recording = None
-        if self._begun == begun:
+        if len(self._whole) == begun:
             self._content += recorded
             return False
+        self._whole[-1] = is_whole and _is_json_object("".join(self._arguments))
         if format.closer:
             spaces = yield from cursor.run_of(WHITESPACE)
             if not (yield from cursor.accept(format.closer)):
@@ -84,9 +86,18 @@ class CallParser:
 
     def _begin(self, name: str) -> None:
         self._cursor.recording = None
-        self._pieces.append(CallPiece(self._begun, id=f"call_{uuid.uuid4().hex[:24]}", name=name))
-        self._begun += 1
+        self._pieces.append(CallPiece(len(self._whole), id=f"call_{uuid.uuid4().hex[:24]}", name=name))
+        self._whole.append(False)
+        self._arguments = []
 
     def _write(self, arguments: str) -> None:
         if arguments:
-            self._pieces.append(CallPiece(self._begun - 1, arguments))
+            self._pieces.append(CallPiece(len(self._whole) - 1, arguments))
+            self._arguments.append(arguments)
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False

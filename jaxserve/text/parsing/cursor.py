@@ -59,13 +59,20 @@ class Cursor:
     def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
         """Passes text on up to the first marker, which it gives but does not consume; or to the end."""
         while True:
-            if found := _any_of(markers).search(self._text, self._at):
+            found, end = _any_of(markers).search(self._text, self._at), len(self._text)
+            if not self.ended:  # Stop short of a marker that may have begun, even if another lies whole inside it.
+                nearest = max(self._at, end - max(map(len, markers), default=0))
+                end = next(
+                    (
+                        at
+                        for at in range(nearest, found.start() + 1 if found else end)
+                        if self._could_start(markers, at)
+                    ),
+                    end,
+                )
+            if found and found.start() < end:
                 sink(self._consume(found.start()))
                 return found[0]
-            end = len(self._text)
-            if not self.ended:
-                nearest = max(self._at, end - max(map(len, markers), default=0))
-                end = next((at for at in range(nearest, end) if self._could_start(markers, at)), end)
             sink(self._consume(end))
             if self.ended:
                 return None
@@ -96,6 +103,6 @@ class Cursor:
         return consumed
 
 
-@functools.cache
+@functools.lru_cache(64)
 def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, markers)) or "(?!)")

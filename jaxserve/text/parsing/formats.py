@@ -42,6 +42,12 @@ class CallFormat:
         return all(sign in template for sign in self.signs)
 
     @property
+    def beginnings(self) -> tuple[str, ...]:
+        """What shows that a call has begun. The opener alone may only be a mention of it."""
+        head = {"tags": "<function=", "braces": "call:", "json": "{"}[self.syntax]
+        return f"{self.opener}\n{head}", f"{self.opener}{head}"
+
+    @property
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.opener, self.closer, self.quote)))
 

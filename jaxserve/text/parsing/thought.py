@@ -15,7 +15,7 @@ Start = Literal["fresh", "opened", "thinking", "closed", "answering"]
 class Thinking:
     format: ThoughtFormat
     start: Start
-    call_opener: str | None = None  # A call also ends a thought.
+    call_beginnings: tuple[str, ...] = ()  # A call also ends a thought.
 
 
 def start_after(turn: str, format: ThoughtFormat, *, continues_message: bool) -> Start:
@@ -52,7 +52,7 @@ class ThoughtSplitter:
 
     def _parse(self, cursor: Cursor, thinking: Thinking) -> Reading[None]:
         format, state = thinking.format, thinking.start
-        enders = (format.closer, *filter(None, [thinking.call_opener]))
+        enders = (format.closer, *thinking.call_beginnings)
         while state != "answering":
             newlines = "" if state == "thinking" else (yield from cursor.run_of("\n"))
             if self.in_thought:

@@ -4,32 +4,42 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 ALL_TYPES = frozenset({"null", "integer", "number", "boolean", "object", "array", "string"})
 _TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
 _DEEPEST = 16  # References may form a cycle.
 
 
-def parameter_types(parameters: Mapping[str, Any], name: str) -> frozenset[str] | None:
-    """The JSON types that a tool's parameter may have, or None if its schema does not know it."""
-    found = [
-        _types(schema["properties"][name], parameters, {})
-        for schema in _alternatives(parameters, parameters, set())
-        if isinstance(schema.get("properties"), Mapping) and name in schema["properties"]
-    ]
+class Expected(NamedTuple):
+    types: frozenset[str] = ALL_TYPES
+    strings: frozenset[str] = frozenset()  # that the schema lists, and which so stay strings
+
+
+def expected_of(parameters: Mapping[str, Any], name: str) -> Expected | None:
+    """What a tool's parameter may be, or None if its schema does not know it."""
+    found = [properties[name] for properties in _property_tables(parameters) if name in properties]
     if not found and isinstance(others := parameters.get("additionalProperties"), Mapping):
-        found = [_types(others, parameters, {})]
-    return frozenset().union(*found) if found else None
+        found = [others]
+    if not found:
+        return None
+    branches = (branch for schema in found for branch in _alternatives(schema, parameters, set()))
+    listed = (value for branch in branches for value in (*_members(branch, "enum"), branch.get("const")))
+    types = frozenset().union(*(_types(schema, parameters, {}) for schema in found))
+    return Expected(types, frozenset(value for value in listed if isinstance(value, str)))
 
 
-def as_json(text: str, types: frozenset[str]) -> str:
-    """The first reading that `types` allows, a string being the last resort. One that fits nothing stays text."""
-    word = text.strip()
-    if "null" in types and word.lower() in ("null", "none"):
+def parameter_names(parameters: Mapping[str, Any]) -> set[str]:
+    return {name for properties in _property_tables(parameters) for name in properties}
+
+
+def as_json(text: str, expected: Expected) -> str:
+    """The first reading that is allowed, a string being the last resort. One that fits nothing stays text."""
+    word, types = text.strip(), frozenset() if text in expected.strings else expected.types
+    if "null" in types and word in ("null", "None"):
         return "null"
-    if types & {"integer", "number"} and re.fullmatch(r"[-+]?[0-9]{1,400}", word):
-        return str(int(word))
+    if types & {"integer", "number"} and "string" not in types and re.fullmatch(r"[-+]?[0-9]{1,400}", word):
+        return str(int(word))  # Even with leading zeros, which only a string could keep.
     if "boolean" in types and word.lower() in ("true", "false"):
         return word.lower()
     try:
@@ -51,6 +61,11 @@ def resolve(reference: Any, root: Mapping[str, Any]) -> Any:
     for key in reference.split("/")[1:]:
         target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
     return target
+
+
+def _property_tables(parameters: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    tables = (schema.get("properties") for schema in _alternatives(parameters, parameters, set()))
+    return [table for table in tables if isinstance(table, Mapping)]
 
 
 def _members(schema: Mapping[str, Any], key: str) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxserve.checkpoints.tensors import TensorInfo
-from jaxserve.errors import StartupError
+from jaxserve.errors import StartupError, did_you_mean
 from jaxserve.models import gemma4, llama, qwen3, qwen3_5
 from jaxserve.models.base import CausalLM
 from jaxserve.models.settings import Settings
@@ -21,21 +21,26 @@ ARCHITECTURES: dict[str, Callable[[Settings, jnp.dtype], CausalLM]] = {
     "Gemma4ForConditionalGeneration": gemma4.Gemma4,
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_READ_ELSEWHERE = {"text_config", "eos_token_id", "model_type"}
 
 
 def build_model(
-    config: Mapping[str, Any], dtype: str = "auto", layout: Mapping[str, TensorInfo] | None = None
+    config: Mapping[str, Any],
+    dtype: str = "auto",
+    layout: Mapping[str, TensorInfo] | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> CausalLM:
     """The model that a `config.json` describes, with shapes in place of its weights.
 
-    `layout` says how each tensor is really stored. Without it, the config's word is taken.
+    `layout` says how each tensor is really stored. Without it, the config's word is taken. `overrides` are
+    in the config already, and are given so that one with no effect can be refused.
     """
-    names = Settings(config).optional("architectures", list, [])
+    settings = Settings(config)
+    names = settings.optional("architectures", list, [])
     build = next((ARCHITECTURES[name] for name in names if name in ARCHITECTURES), None)
     if build is None:
         found = f"The architecture {', '.join(names)} is not supported" if names else "config.json has no architectures"
         raise StartupError(f"{found}. jaxserve runs {', '.join(ARCHITECTURES)}.")
-    settings = Settings(config).text()
     if dtype == "auto":
         dtype = settings.optional("dtype", str, None) or settings.optional("torch_dtype", str, "float32")
     dtype = _DTYPE_ALIASES.get(dtype, dtype)
@@ -46,4 +51,8 @@ def build_model(
     except KeyError as error:
         raise StartupError(f"config.json lacks the key {error}.") from None
     adopt_storage(model, settings.optional("quantization_config", dict, None), layout)
+    for key in {**(overrides or {}), **((overrides or {}).get("text_config") or {})}.keys() - _READ_ELSEWHERE:
+        if key not in settings.consulted:
+            hint = did_you_mean(key, settings.consulted)
+            raise StartupError(f"--hf-overrides sets {key}, which this model does not use.{hint}")
     return model

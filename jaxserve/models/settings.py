@@ -11,9 +11,17 @@ Default = TypeVar("Default")
 
 class Settings:
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self._config = config
+        """A multimodal config nests the language model's settings, but keeps some outside."""
+        nested = config.get("text_config")
+        inner = nested.items() if isinstance(nested, Mapping) else ()
+        self._config = {
+            **config,
+            **{key: found for key, found in inner if found is not None and key != "architectures"},
+        }
+        self.consulted: set[str] = set()
 
     def optional(self, key: str, kind: type[T], default: Default) -> T | Default:
+        self.consulted.add(key)
         found = self._config.get(key)
         if found is None:
             return default
@@ -33,13 +41,8 @@ class Settings:
 
     def expect(self, key: str, *supported: Any) -> None:
         """Refuses a setting that would change the model's mathematics in a way that is not built."""
-        if self._config.get(key) not in (None, *supported):
+        if self.optional(key, object, None) not in (None, *supported):
             raise StartupError(f"{key}={self._config[key]!r} in config.json is not supported; {supported[0]!r} is.")
-
-    def text(self) -> "Settings":
-        """The language model's settings. A multimodal config nests them, but keeps some outside."""
-        nested = self.optional("text_config", dict, {})
-        return Settings({**self._config, **{key: found for key, found in nested.items() if found is not None}})
 
     def layer_types(self, kinds: tuple[str, ...], default: list[str] | None = None) -> list[str]:
         layers, found = self.size("num_hidden_layers"), self.optional("layer_types", list, default)

@@ -26,7 +26,7 @@ def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool)
     """Without `warm_up`, each shape is compiled when a step first needs it."""
     started = time.monotonic()
     model_config = checkpoint.model_config(config.hf_overrides)
-    model = build_model(model_config, config.dtype)
+    model = build_model(model_config, config.dtype, overrides=config.hf_overrides)
     device = open_device(config.kernels, config.gpu_memory_utilization)
     capacity = plan_capacity(config, model, device)
     files = None if config.load_format == "dummy" else TensorFiles(checkpoint)

@@ -45,6 +45,8 @@ class Metrics(Collector):
             (counter, "spec_decode_num_accepted_tokens", "Draft tokens accepted.", 0),
         ):
             yield self._series(kind, name, description, value)
+        by_position = "spec_decode_num_accepted_tokens_per_pos"
+        yield self._series(counter, by_position, "Draft tokens accepted, by position.", 0, {"position": "0"})
         finished = counter("vllm:request_success", "Finished requests.", labels=[*self._labels, "finished_reason"])
         for reason, count in self.finished.items():
             finished.add_metric([*self._labels.values(), reason], count)

@@ -145,6 +145,11 @@ def test_a_nan_in_an_fp8_weight_is_refused(edited, code):
         LLM(folder, **SMALL)
 
 
+def test_an_override_with_no_effect_is_refused(seeded):
+    with pytest.raises(StartupError, match=r"sets rope_thetta, which this model does not use. Did you mean rope_theta"):
+        LLM(seeded("qwen3_5"), hf_overrides={"text_config": {"rope_thetta": 1}}, **SMALL)
+
+
 def test_dummy_weights_need_no_files_and_overrides_reach_the_model(edited):
     folder = edited("llama")
     for file in folder.glob("*.safetensors"):

@@ -136,7 +136,9 @@ def test_non_finite_logits_fail_their_request_alone_and_poison_no_page(edited, l
     assert damaged._local.engine.stats().corrupted == 1
 
 
-def test_the_engine_survives_ctrl_c_in_the_middle_of_a_step(llm, monkeypatch):
+def test_the_engine_survives_ctrl_c_in_the_middle_of_a_step(llm, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     expected, runner = reply(llm), llm._local.engine.runner
     monkeypatch.setattr(runner, "_admit", lambda _: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

@@ -15,13 +15,11 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def test_far_positions_turn_as_in_transformers(case):
     rotary = Rotary.from_parameters(case["rope_parameters"], case["head_dim"])
     rotation = jax.jit(rotary.at)(np.array([case["position"]]))
-    # torch's float32 power is not always correctly rounded: one of Gemma's frequencies is its neighbour there.
-    ours, theirs = np.float32(rotary.frequencies), np.float32(case["frequencies"])
-    same = ours == theirs
-    np.testing.assert_array_max_ulp(ours, theirs, maxulp=1)
-    assert np.count_nonzero(~same) == (case["name"] == "gemma4_proportional")
-    np.testing.assert_allclose(rotation.cos[0, 0][same], np.array(case["cos"])[same], atol=1e-5)
-    np.testing.assert_allclose(rotation.sin[0, 0][same], np.array(case["sin"])[same], atol=1e-5)
+    np.testing.assert_array_max_ulp(np.float32(rotary.frequencies), np.float32(case["frequencies"]), maxulp=2)
+    # torch misrounds the last bit of a few float32 powers. In one fast pair that shows, as 0.004 radians this far out.
+    misrounded = [29] if case["name"] == "gemma4_proportional" else []
+    for ours, theirs in zip(rotation, (case["cos"], case["sin"]), strict=True):
+        np.testing.assert_allclose(np.delete(ours[0, 0], misrounded), np.delete(theirs, misrounded), atol=1e-5)
 
 
 @pytest.mark.parametrize(

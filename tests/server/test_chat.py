@@ -37,7 +37,12 @@ def test_a_whole_reply_has_vllms_shape_and_the_librarys_tokens(server, llm):
         "choices": [
             {
                 "index": 0,
-                "message": {"role": "assistant", "content": output.text, "reasoning": None, "reasoning_content": None},
+                "message": {
+                    "role": "assistant",
+                    "content": None,
+                    "reasoning": output.text,
+                    "reasoning_content": output.text,
+                },
                 "logprobs": None,
                 "finish_reason": "length",
                 "stop_reason": None,
@@ -49,7 +54,7 @@ def test_a_whole_reply_has_vllms_shape_and_the_librarys_tokens(server, llm):
             "completion_tokens": 9,
             "total_tokens": prompt_tokens + 9,
             "prompt_tokens_details": {"cached_tokens": 0},
-            "completion_tokens_details": {"reasoning_tokens": 0},
+            "completion_tokens_details": {"reasoning_tokens": 9},
         },
     }
     assert server.post("/tokenize", messages=HELLO, **options)["tokens"] == offline.prompt_token_ids

@@ -41,8 +41,9 @@ def ladders(capacity: Capacity, model: CausalLM, is_gpu: bool) -> tuple[Ladder, 
         # Each size takes seconds to compile, which is not worth it to shorten a step of under a millisecond.
         smallest = max(smallest, min(SCORING_ROWS, _MILLISECOND_OF_WEIGHTS // weight_bytes(model)))
     # A GPU's small steps take as long as reading the weights does, so more of those sizes would only slow start-up.
-    spare = (2, 8, 32) if is_gpu else ()
+    # On CPU each size adds half a second even to a warm start.
+    spare_tokens, spare_rows = ((2, 8, 32), (2, 8, 32)) if is_gpu else ((4, 64), (4, 8))
     return (
-        Ladder.doubling(smallest, capacity.max_num_batched_tokens, spare),
-        Ladder.doubling(smallest, row_capacity(capacity.max_num_seqs), spare),
+        Ladder.doubling(smallest, capacity.max_num_batched_tokens, spare_tokens),
+        Ladder.doubling(smallest, row_capacity(capacity.max_num_seqs), spare_rows),
     )

@@ -14,7 +14,7 @@ from jaxserve.models.loading import weight_bytes
 from jaxserve.runner.device import Device
 from jaxserve.runner.shapes import row_capacity
 
-_CPU_CACHE_BYTES = 1 << 30  # The host has other uses for its memory.
+_CPU_CACHE_BYTES = 1 << 29  # The host has other uses for its memory.
 _GPU_HEADROOM_BYTES = 1 << 30  # for cuBLAS, autotuning, split attention and the allocator's fragments
 
 

@@ -38,7 +38,7 @@ def test_the_cache_takes_what_weights_and_workspace_leave(model):
         ({"max_num_seqs": 2, "max_model_len": 1000}, 2016),
         ({"kv_cache_memory_bytes": GIB, "max_model_len": 1000}, 8192),
         ({"num_gpu_blocks_override": 70, "block_size": 32, "max_model_len": 1000}, 2240),
-        ({"is_gpu": False, "max_model_len": 1000}, 8192),
+        ({"is_gpu": False, "max_model_len": 1000}, 4096),
         ({"is_gpu": False, "max_model_len": 32768}, 32768),
         ({"is_gpu": False, "kernels": "interpret", "max_model_len": 1000}, 1008),
     ],

@@ -36,6 +36,7 @@ def main(connection: socket.socket) -> None:
         engine = start_engine(config, checkpoint, warm_up=not config.enforce_eager)
     except StartupError as error:
         connection.sendall(wire.frame(wire.Refused(str(error))))
+        threading.Event().wait()  # Closing with commands unread could discard that message, so the server ends us.
         return
     gc.freeze()  # Nor should a step ever wait for a walk over them.
     gc.enable()

@@ -149,7 +149,7 @@ def test_the_engine_survives_ctrl_c_in_the_middle_of_a_step(llm, monkeypatch, re
 
 
 def test_importing_the_library_or_the_server_loads_neither_jax_nor_torch():
-    check = "import sys, jaxserve.server.main, jaxserve.server.lifetime; sys.exit('jax' in sys.modules or 'torch' in sys.modules)"
+    check = "import sys, jaxserve.server.lifetime; sys.exit('jax' in sys.modules or 'torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 

@@ -54,9 +54,8 @@ class EngineClient:
         return JaxserveError(await self._cause_of_death())
 
     def use_vocabulary(self, vocabulary: Vocabulary) -> None:
-        self._socket.setblocking(True)  # Nothing else is running yet, and the engine should begin before we do.
-        self._socket.sendall(wire.frame(wire.UseVocabulary(vocabulary)))
-        self._socket.setblocking(False)
+        with contextlib.suppress(ConnectionError):  # It has refused to start, and `ready` will say why.
+            self._socket.sendall(wire.frame(wire.UseVocabulary(vocabulary)))
 
     def add(self, requests: list[Request], guide: GuideSpec | None) -> Inbox:
         inbox = Inbox()

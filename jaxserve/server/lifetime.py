@@ -28,9 +28,9 @@ class _Server(uvicorn.Server):
 async def run(
     config: ServerConfig, frontend: Frontend, engine: EngineClient, listen: Callable[[], socket.socket]
 ) -> None:
-    frontend.limits = await engine.ready()
     engine.use_vocabulary(frontend.vocabulary)
     frontend.vocabulary.prepare()
+    frontend.limits = await engine.ready()
     api_keys = config.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
     server = _Server(
         uvicorn.Config(

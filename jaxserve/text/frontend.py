@@ -30,13 +30,16 @@ class Frontend:
         self.defaults = Defaults.load(config, checkpoint, model_config, self.tokenizer.eos_id)
         self.prompts = PromptBuilder(config, self.tokenizer, self.defaults.end_ids, str(model_config.get("model_type")))
         self._steerer = Steerer(config, self.tokenizer, self.prompts)
+        # From the config, so that the vocabulary can be built while the engine starts. The engine checks the value.
+        sizes = (source.get("vocab_size") for source in (model_config.get("text_config") or {}, model_config))
+        self._vocab_size = next(filter(is_integer, sizes), 0)
         self._max_logprobs = config.max_logprobs
         self._ids = itertools.count()
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         eos = min(self.defaults.end_ids, default=0) if self.tokenizer.eos_id is None else self.tokenizer.eos_id
-        return Vocabulary(self.tokenizer.as_json(), self.limits.vocab_size, eos)
+        return Vocabulary(self.tokenizer.as_json(), self._vocab_size, eos)
 
     def start_replies(self, prompt: Prompt, params: SamplingParams, *, score_only: bool = False) -> list[Reply]:
         """One reply for each of the `n` samples. With `score_only` they generate nothing."""

@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -50,6 +51,12 @@ def smollm2():
 def seeded(tmp_path_factory):
     """`seeded(name)` is the folder of that seeded checkpoint. Tests share it, so they must not change it."""
     return functools.cache(lambda name: make_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("jaxserve"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture

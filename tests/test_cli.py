@@ -92,11 +92,10 @@ def test_a_bad_config_file_is_refused(tmp_path, content, message):
         parse("m", "--config", tmp_path / "c.yml")
 
 
-def test_a_flag_with_no_meaning_here_gets_one_log_line(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("jaxserve"), "propagate", True)
-    with caplog.at_level(logging.INFO, "jaxserve"):
+def test_a_flag_with_no_meaning_here_gets_one_log_line(log):
+    with log.at_level(logging.INFO, "jaxserve"):
         parse("m", "--mm-processor-cache-type", "shm")
-    assert caplog.text.count("--mm-processor-cache-type has no effect") == 1
+    assert log.text.count("--mm-processor-cache-type has no effect") == 1
 
 
 @pytest.mark.parametrize("file", sorted((Path(__file__).parents[1] / "configs").glob("*.yaml")), ids=lambda f: f.name)

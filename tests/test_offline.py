@@ -1,5 +1,4 @@
 import dataclasses
-import logging
 import os
 import signal
 import subprocess
@@ -21,12 +20,6 @@ GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 def reply(llm, prompt=(5, 6, 7), **params):
     params = dataclasses.replace(GREEDY, **params)
     return llm.generate({"prompt_token_ids": list(prompt)}, params, use_tqdm=False)[0].outputs[0]
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("jaxserve"), "propagate", True)
-    return caplog
 
 
 def test_plain_text_becomes_a_user_message_with_one_notice(seeded, log):

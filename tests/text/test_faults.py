@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 
 import pytest
 
@@ -126,12 +125,6 @@ def test_json_formats_are_recognised_and_tool_choice_is_obeyed(emit, model, text
     assert len(emit(model, f"{text}\n{text}", tools=[tool("f")], parallel_tool_calls=False).calls) == 1
     assert emit(model, text, tools=[tool("f")], ends=False).finish_reason == "length"
     assert emit(model, text, tools=[tool("f")], tool_choice="none").content == text
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("jaxserve"), "propagate", True)
-    return caplog
 
 
 def test_a_reply_with_no_answer_is_explained_once_for_each_cause(emit, log):

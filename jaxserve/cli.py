@@ -36,9 +36,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Each command imports only what it needs, so that a mistake in the flags is reported at once.
         if command == "serve":
             config = parse_flags(ServerConfig, flags, "jaxserve serve")
-            from jaxserve.server.main import serve
+            if config.node_rank:
+                from jaxserve.runner.startup import follow
 
-            serve(config)
+                follow(config)
+            else:
+                from jaxserve.server.main import serve
+
+                serve(config)
         elif command == "chat":
             from jaxserve.terminal_chat import chat
 

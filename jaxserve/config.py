@@ -9,6 +9,7 @@ JsonObject = dict[str, Any]
 Rule = tuple[Callable[[Any], bool], str]
 
 POSITIVE: Rule = (lambda value: value > 0, "at least 1")
+NOT_NEGATIVE: Rule = (lambda value: value >= 0, "at least 0")
 
 
 def option(default: Any, description: str, rule: Rule | None = None) -> Any:
@@ -37,6 +38,13 @@ class EngineConfig:
         "auto", "auto is triton on a GPU and xla on CPU; interpret runs the Triton source on CPU, slowly"
     )
 
+    tensor_parallel_size: int = option(1, "the devices that the model is split across, over all hosts", POSITIVE)
+    enable_expert_parallel: bool = option(False, "give each device whole experts, not a slice of every expert")
+    nnodes: int = option(1, "the hosts that serve the model together", POSITIVE)
+    node_rank: int = option(0, "this host's number; host 0 takes the requests", NOT_NEGATIVE)
+    master_addr: str = option("127.0.0.1", "host 0's address")
+    master_port: int = option(29501, "where the hosts meet", (lambda value: 0 < value < 65536, "from 1 to 65535"))
+
     max_model_len: Size | Literal["auto"] | None = option(
         None,
         "the most tokens in a prompt and its reply; auto or -1 is the most that fits",
@@ -52,6 +60,9 @@ class EngineConfig:
     kv_cache_memory_bytes: Size | None = option(None, "the size of the KV cache in bytes", POSITIVE)
     num_gpu_blocks_override: int | None = option(None, "the size of the KV cache in pages", POSITIVE)
     block_size: int = option(16, "tokens in a page of the KV cache: a power of two from 16", POSITIVE)
+    enable_prefix_caching: bool = option(True, "reuse what earlier requests computed for the same first tokens")
+    speculative_config: JsonObject = option({}, "method (mtp or ngram) and num_speculative_tokens")
+    scheduling_policy: Literal["fcfs", "priority"] = option("fcfs", "under priority, a lower number runs first")
     enforce_eager: bool = option(False, "start quickly: compile each shape on first use")
 
     seed: int | None = option(
@@ -59,7 +70,7 @@ class EngineConfig:
         "makes requests that have no seed of their own repeatable",
         (lambda value: -(2**63) <= value < 2**63, "a signed 64-bit integer"),
     )
-    max_logprobs: int = option(20, "the most alternatives per token", (lambda value: value >= 0, "at least 0"))
+    max_logprobs: int = option(20, "the most alternatives per token", NOT_NEGATIVE)
     generation_config: str = option("auto", "where sampling defaults come from: auto, vllm (none) or a folder")
     override_generation_config: JsonObject = option({}, "sampling defaults that beat generation_config.json")
     chat_template: str | None = option(None, "a Jinja chat template, or the file that holds one")

@@ -8,7 +8,7 @@ from jaxserve.config import JsonObject
 WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
     "trust_remote_code": (bool, "a checkpoint's code is never run"),
     "enable_chunked_prefill": (bool, "prefill is always chunked"),
-    "enable_prefix_caching": (bool, "this version has no prefix cache, so every prompt is computed whole"),
+    "headless": (bool, "every host but host 0 runs without a server"),
     "async_scheduling": (bool, "steps always overlap"),
     "enable_prompt_tokens_details": (bool, "usage always has the details"),
     "max_cudagraph_capture_size": (int, "XLA decides what a CUDA graph holds"),
@@ -28,15 +28,8 @@ WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
 
 # Refused, unless the value asks for what jaxserve does anyway. name: (type, *such values)
 NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tensor_parallel_size": (int, 1),
     "pipeline_parallel_size": (int, 1),
     "data_parallel_size": (int, 1),
-    "enable_expert_parallel": (bool, False),
-    "nnodes": (int, 1),
-    "node_rank": (int, 0),
-    "master_addr": (str,),
-    "master_port": (int,),
-    "speculative_config": (JsonObject,),
     "kv_cache_dtype": (str, "auto"),
     "cpu_offload_gb": (float, 0),
     "tokenizer_mode": (str, "auto", "hf"),
@@ -45,7 +38,6 @@ NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "limit_mm_per_prompt": (JsonObject,),
     "allowed_local_media_path": (str,),
     "allowed_media_domains": (list[str],),
-    "scheduling_policy": (str, "fcfs"),
     "max_num_queued_reqs": (int,),
     "max_num_queued_tokens": (int,),
     "shutdown_timeout": (float, 0),

@@ -6,7 +6,7 @@ The library checks each file. Reading is done here, since it gives NumPy no FP8 
 import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -25,6 +25,15 @@ class TensorInfo(NamedTuple):
     dtype: str  # as safetensors writes it: BF16, F32, ...
 
 
+class Tensors(Protocol):
+    """A checkpoint's tensors, under their Hugging Face names."""
+
+    layout: dict[str, TensorInfo]
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        """Reads only `tensor[index]`, from any thread. FP8 comes as its bits."""
+
+
 class TensorFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
         names = _file_names(checkpoint)
@@ -39,10 +48,14 @@ class TensorFiles:
                 self._places[tensor] = path, start + entry["data_offsets"][0]
                 self.layout[tensor] = TensorInfo(tuple(entry["shape"]), entry["dtype"])
 
-    def read(self, name: str) -> np.ndarray:
-        """FP8 comes as its bits. Nothing is mapped: a mapping would keep every page that was read resident."""
-        (path, offset), (shape, dtype) = self._places[name], self.layout[name]
-        return np.fromfile(path, _NUMPY_TYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        (path, offset), (shape, stored) = self._places[name], self.layout[name]
+        dtype, spans = np.dtype(_NUMPY_TYPES[stored]), [range(size)[part] for size, part in zip(shape, index, strict=False)]
+        part = (*map(len, spans), *shape[len(spans) :])
+        if part[1:] != shape[1:]:  # The mapping ends with the copy, or every page that was read would stay resident.
+            return np.array(np.memmap(path, dtype, "r", offset, shape)[index])
+        skipped = spans[0].start * math.prod(shape[1:]) * dtype.itemsize if spans else 0
+        return np.fromfile(path, dtype, math.prod(part), offset=offset + skipped).reshape(part)
 
 
 def _file_names(checkpoint: Checkpoint) -> list[str]:

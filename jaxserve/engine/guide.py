@@ -20,3 +20,6 @@ class Guide(Protocol):
         """For the next token. It is called while the device runs that token's forward pass."""
 
     def advance(self, token: int) -> None: ...
+
+    def fork(self) -> "Guide":
+        """An independent copy, to look ahead along drafts."""

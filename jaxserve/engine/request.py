@@ -36,6 +36,9 @@ class Request:
     id: int
     prompt: list[int]
     sampling: Sampling
+    priority: int = 0  # lower runs first, under the priority policy
+    cache_salt: str | None = None  # Requests with different salts share nothing.
+    stable_length: int | None = None  # the prompt's tokens that a next turn will repeat, if not all of them
 
 
 @dataclasses.dataclass(slots=True)
@@ -48,7 +51,7 @@ class TokenScore:
 
 @dataclasses.dataclass(slots=True)
 class Update:
-    """What one step added to a request."""
+    """What one step added to a request: several tokens, when drafts were accepted."""
 
     request_id: int
     token_ids: list[int]
@@ -57,6 +60,8 @@ class Update:
     finish_reason: FinishReason | None = None
     error: str | None = None
     error_param: str | None = None  # set if the request itself was at fault
+    cached_tokens: int | None = None  # of the prompt; this and the next are in the first update only
+    queued_seconds: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,3 +82,8 @@ class Stats:
     preemptions: int = 0  # this and the rest count from the start
     corrupted: int = 0
     compilations: int = 0  # after warm-up
+    prefix_queries: int = 0  # in tokens
+    prefix_hits: int = 0
+    drafts: int = 0  # verifications, each of one or more tokens
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()  # as long as the longest draft

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxserve.checkpoints.tensors import FP8, TensorFiles, TensorInfo
+from jaxserve.checkpoints.tensors import FP8, TensorInfo, Tensors
 from jaxserve.errors import StartupError
 from jaxserve.layers.matrix import FP8_BITS
 from jaxserve.layers.weight import Source, Weight
@@ -53,7 +53,7 @@ def check_layout(model: CausalLM, layout: Mapping[str, TensorInfo], ignored: Seq
     return collections.Counter(reasons.values())
 
 
-def load_weights(model: CausalLM, files: TensorFiles, ignored: Sequence[str] = ()) -> None:
+def load_weights(model: CausalLM, files: Tensors, ignored: Sequence[str] = ()) -> None:
     for reason, count in check_layout(model, files.layout, ignored).items():
         logger.info("Skipping %d of the checkpoint's tensors: %s.", count, reason)
     if model.lm_head is None and _HEAD in files.layout:
@@ -82,7 +82,7 @@ def _random(seed: int, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
     return jax.random.uniform(jax.random.key(seed), shape, dtype, -1, 1) / math.sqrt(shape[-1])
 
 
-def _check_tied(files: TensorFiles, embedding: str) -> None:
+def _check_tied(files: Tensors, embedding: str) -> None:
     if not np.array_equal(files.read(_HEAD), files.read(embedding), equal_nan=True):
         raise StartupError(
             f"config.json ties {_HEAD} to {embedding}, but the checkpoint stores different values for them. "
@@ -90,7 +90,7 @@ def _check_tied(files: TensorFiles, embedding: str) -> None:
         )
 
 
-def _join(weight: Weight, sources: list[Source], files: TensorFiles) -> np.ndarray:
+def _join(weight: Weight, sources: list[Source], files: Tensors) -> np.ndarray:
     abstract = weight.get_value()
     size = abstract.size * abstract.dtype.itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)

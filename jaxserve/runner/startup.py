@@ -5,8 +5,8 @@ import time
 
 import jax
 
+from jaxserve.checkpoints.formats import open_tensors
 from jaxserve.checkpoints.hub import Checkpoint
-from jaxserve.checkpoints.tensors import TensorFiles
 from jaxserve.config import EngineConfig
 from jaxserve.engine.engine import Engine
 from jaxserve.errors import StartupError
@@ -29,7 +29,7 @@ def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool)
     model = build_model(model_config, config.dtype, overrides=config.hf_overrides)
     device = open_device(config.kernels, config.gpu_memory_utilization)
     capacity = plan_capacity(config, model, device)
-    files = None if config.load_format == "dummy" else TensorFiles(checkpoint)
+    files = None if config.load_format == "dummy" else open_tensors(checkpoint, config.load_format)
     if files:
         model = build_model(model_config, config.dtype, files.layout)
         capacity = plan_capacity(config, model, device)
@@ -68,3 +68,7 @@ def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool)
         ) from None
     logger.info("The engine started in %.1f s.", time.monotonic() - started)
     return Engine(runner, capacity, model.vocab_size, config.seed)
+
+
+def follow(config: EngineConfig) -> None:
+    raise StartupError("--node-rank is not supported in this version of jaxserve.")

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import copy
 import dataclasses
 import functools
 import threading
@@ -132,6 +133,12 @@ class ReplyGuide:
         if answer:  # A call's beginning ended the thought, or the closer's last token ran on.
             self._splitter = None
             self._consume(self._tokens_of(answer.encode("latin-1")))
+
+    def fork(self) -> "ReplyGuide":
+        forked = copy.copy(self)
+        forked._matcher = self._matcher and self._matcher.deep_copy()
+        forked._splitter, forked._recent = copy.deepcopy(self._splitter), self._recent.copy()
+        return forked
 
     def _tokens_of(self, ending: bytes) -> list[int]:
         """The recent tokens that spell `ending`. If it starts inside one, that part is tokenised anew."""

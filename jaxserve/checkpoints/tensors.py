@@ -50,7 +50,10 @@ class TensorFiles:
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
         (path, offset), (shape, stored) = self._places[name], self.layout[name]
-        dtype, spans = np.dtype(_NUMPY_TYPES[stored]), [range(size)[part] for size, part in zip(shape, index, strict=False)]
+        dtype, spans = (
+            np.dtype(_NUMPY_TYPES[stored]),
+            [range(size)[part] for size, part in zip(shape, index, strict=False)],
+        )
         part = (*map(len, spans), *shape[len(spans) :])
         if part[1:] != shape[1:]:  # The mapping ends with the copy, or every page that was read would stay resident.
             return np.array(np.memmap(path, dtype, "r", offset, shape)[index])

@@ -47,20 +47,24 @@ def fused_moe(
     activation: Activation,
     block: tuple[int, int] | None,
     backend: Backend,
+    partial: bool = False,
 ) -> Array:  # [T, D] float32
     """The sum over each token's experts of `weight * down(activation(gate) * up)`. Only chosen experts are read.
 
     Tokens from `live` on are padding: their rows may hold anything, they choose nothing, and their output is
-    unspecified.
+    unspecified. With `partial`, a token may also choose E, any number of times, for an expert on another device: that
+    pair reads nothing and adds exactly nothing, whatever its weight.
     """
     _check(x, experts, weights, gate_up, down, activation, block)
     live = jnp.minimum(jnp.asarray(live, jnp.int32), len(x))
     if backend.name == "xla":
-        return xla.fused_moe(x, experts, weights, gate_up, down, live, activation=activation, block=block)
+        return xla.fused_moe(
+            x, experts, weights, gate_up, down, live, activation=activation, block=block, partial=partial
+        )
     from pallas_kernels.moe import triton
 
     return triton.fused_moe(
-        x, experts, weights, gate_up, down, live, activation=activation, block=block, backend=backend
+        x, experts, weights, gate_up, down, live, activation=activation, block=block, backend=backend, partial=partial
     )
 
 

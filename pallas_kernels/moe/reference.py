@@ -30,8 +30,10 @@ def fused_moe(
     *,
     activation: Activation,
     block: tuple[int, int] | None,
+    partial: bool = False,
 ) -> Array:
     """Every expert runs on every token, in float32, and each token keeps the results that it chose."""
+    del partial  # A choice of E matches no expert.
 
     def project(inputs: Array, projection: Experts, expert: Array) -> Array:
         matrix = projection.weight[expert]

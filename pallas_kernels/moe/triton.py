@@ -54,6 +54,7 @@ def fused_moe(
     activation: Activation,
     block: tuple[int, int] | None,
     backend: Backend,
+    partial: bool,
 ) -> Array:
     (tokens, top_k), pairs, count = experts.shape, experts.size, len(down.weight)
     sort = tokens > UNSORTED_TOKENS
@@ -86,13 +87,16 @@ def fused_moe(
             INPUTS=depth,
             SORTED=sort,
             TILE_PER_PAIR=pairs < count,
+            ELSEWHERE=count if partial and not sort else 0,
             GATED=gated,
             GELU=gated and activation == "gelu_tanh",
             **product_options(tile, own_block, backend),
         )[0]
 
-    results = project(project(x, gate_up, gated=True), down, gated=False)
-    return results.reshape(tokens, top_k, -1).sum(1, dtype=jnp.float32)  # XLA can fuse this with what follows.
+    results = project(project(x, gate_up, gated=True), down, gated=False).reshape(tokens, top_k, -1)
+    if partial:
+        results = jnp.where(experts[:, :, None] < count, results, 0)  # No tile wrote the other rows.
+    return results.sum(1, dtype=jnp.float32)  # XLA can fuse this with what follows.
 
 
 def _sort(experts: Array, live: Array, count: int, tile_tokens: int, backend: Backend) -> tuple[Array, ...]:

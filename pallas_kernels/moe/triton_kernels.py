@@ -89,6 +89,7 @@ def experts_kernel(
     INPUTS: tl.constexpr,
     SORTED: tl.constexpr,
     TILE_PER_PAIR: tl.constexpr,
+    ELSEWHERE: tl.constexpr,  # the choice that no tile serves, or 0 if there is none
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -120,6 +121,8 @@ def experts_kernel(
         real = (token < tl.load(extents)) & (choice < K)
         owned = real & (tl.load(choices + token * K + choice, mask=real, other=0) == expert)
         pair = tl.min(tl.where(owned, token * K + choice, TILE_TOKENS * K), 1)
+        if ELSEWHERE:
+            pair = tl.where(expert == ELSEWHERE, TILE_TOKENS * K, pair)
         live, first_pair = pair < TILE_TOKENS * K, tl.min(pair, 0)
         if first_pair != tile if TILE_PER_PAIR else first_pair == TILE_TOKENS * K:
             return

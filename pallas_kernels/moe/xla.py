@@ -24,14 +24,16 @@ def fused_moe(
     *,
     activation: Activation,
     block: tuple[int, int] | None,
+    partial: bool,
 ) -> Array:
     (tokens, top_k), pairs, count = experts.shape, experts.size, len(down.weight)
     # Twice the mean, so that most experts are read once. XLA multiplies one bfloat16 row far more slowly than two.
     rows = max(min(next_power_of_two(-(-2 * pairs // count)), tokens, MAX_ROWS), 2)
-    # A key holds both expert and pair. Padding sorts last, and spare keys keep the last turn in bounds.
+    # A key holds both expert and pair. Padding and other devices' pairs sort last; spare keys fill the last turn.
     number = jnp.arange(pairs + rows - 1, dtype=jnp.int32)
     chosen = jnp.pad(experts.reshape(-1), (0, rows - 1))
     keys = lax.sort(jnp.where(number < live * top_k, chosen * pairs + number, count * pairs), is_stable=False)
+    wanted = (keys < count * pairs).sum(dtype=jnp.int32) if partial else live * top_k
 
     def visit(state: tuple[Array, Array]) -> tuple[Array, Array]:
         first, out = state
@@ -45,7 +47,7 @@ def fused_moe(
         return first + owned.sum(dtype=jnp.int32), out
 
     start = jnp.int32(0), jnp.zeros_like(x, jnp.float32)
-    return lax.while_loop(lambda state: state[0] < live * top_k, visit, start)[1]
+    return lax.while_loop(lambda state: state[0] < wanted, visit, start)[1]
 
 
 def _project(x: Array, projection: Experts, expert: Array, block: tuple[int, int] | None) -> Array:

@@ -85,6 +85,13 @@ def test_matches_the_reference(backend, name):
     assert relative_error(got[:live], expected[:live]) <= TOLERANCE[inputs.x.dtype.name]
 
 
+@pytest.mark.parametrize("name", ["one of several devices", "one of several devices, sorted"])
+def test_another_devices_choices_add_exactly_nothing(backend, name):
+    inputs, options, _ = solved(name)
+    got = run(backend, inputs._replace(experts=np.full_like(inputs.experts, len(inputs.down.weight))), options)
+    np.testing.assert_array_equal(got[: int(inputs.live)], 0)
+
+
 def test_scales_are_used_as_stored(backend):
     """Kernels that round scales up to powers of two cost Qwen3.5 about 12 points of GSM8K."""
     inputs, options = moe_inputs(tokens=2, count=2, dim=256, width=256, block=(128, 128))

@@ -40,6 +40,8 @@ MOE_CASES = {
     "only padding": {"tokens": 32, "live": 0},
     "sorted": {"tokens": 64, "live": 60, "count": 7, "dim": 50, "width": 21, "activation": "gelu_tanh"},
     "two busy experts": {"tokens": 140, "used": 2, "count": 4, "width": 80, "block": (128, 128), "dtype": "bfloat16"},
+    "one of several devices": {"tokens": 3, "count": 12, "top_k": 3, "used": 4, "elsewhere": 0.5},
+    "one of several devices, sorted": {"tokens": 20, "live": 18, "count": 4, "top_k": 3, "elsewhere": 0.5},
     "prompt": {"tokens": 2048, "live": 1500, "top_k": 3, "dim": 160, "used": 5},
 }
 
@@ -91,20 +93,36 @@ def route_inputs(*, tokens, count, top_k, renormalize):
 
 
 def moe_inputs(
-    *, tokens, live=None, count=6, used=None, top_k=2, dim=96, width=48, activation="silu", block=None, dtype="float32"
+    *,
+    tokens,
+    live=None,
+    count=6,
+    used=None,
+    top_k=2,
+    dim=96,
+    width=48,
+    activation="silu",
+    block=None,
+    dtype="float32",
+    elsewhere=0,
 ):
     """The arrays and the options of `fused_moe`. Tokens choose among `used` experts, and padding is NaN.
 
-    Experts that no live token chose are NaN too, and are what the padding chooses.
+    Experts that no live token chose are NaN too, and are what the padding chooses. A share `elsewhere` of the
+    choices, and all of the first token's, belong to another device and have NaN weights.
     """
     rng = np.random.default_rng(0)
     live = tokens if live is None else live
     order = rng.permutation(count).astype(np.int32)
     experts = order[rng.random((tokens, used or count)).argsort(1)[:, :top_k]]
     experts[live:] = order[-top_k:]
-    idle = np.setdiff1d(order, experts[:live])
     x, weights = rng.standard_normal((tokens, dim), np.float32), rng.random((tokens, top_k), np.float32)
     x[live:] = weights[live:] = np.nan
+    if elsewhere:
+        foreign = rng.random(experts.shape) < elsewhere
+        foreign[0] = True
+        experts[foreign], weights[foreign], x[0] = count, np.nan, np.nan
+    idle = np.setdiff1d(order, experts[:live])
 
     def projection(outputs, inputs):
         if block:
@@ -118,4 +136,4 @@ def moe_inputs(
 
     gate_up, down = projection(2 * width, dim), projection(dim, width)
     inputs = MoeInputs(x.astype(dtype), experts, weights, gate_up, down, np.int32(live))
-    return jax.device_put(inputs), {"activation": activation, "block": block}
+    return jax.device_put(inputs), {"activation": activation, "block": block} | ({"partial": True} if elsewhere else {})

@@ -1,34 +1,82 @@
-"""Which implementation of the kernels runs, and for which GPU."""
+"""Which implementation of each operation runs, and for which GPU.
+
+A backend's name sets the first choice for every operation, and each entry point asks `implementation` for its own:
+
+    backend = Backend("mosaic", 90)
+    backend.implementation("attention")                     # "mosaic"
+    backend.implementation("kv_write")                      # "triton": it has no Mosaic kernel
+    backend = backend.replacing("attention", "xla")         # only attention changes
+    backend = backend.demoting("moe")                       # mosaic, then triton, then xla, then None
+
+The Mosaic kernels do not take every shape and type. `paged_attention.why_not_mosaic` and `moe.why_not_mosaic` give the
+reason, or None; where there is one, the entry point runs Triton although `implementation` says "mosaic".
+"""
 
 import dataclasses
 import importlib
-from typing import Literal
+from typing import Literal, get_args
 
-_MODULES = {
-    "xla": (),
-    "triton": ("pallas_kernels.triton_compiler",),
-    "interpret": ("pallas_kernels.triton_interpreter",),
-}
+Name = Literal["xla", "triton", "interpret", "mosaic", "interpret-mosaic"]
+Operation = Literal["attention", "kv_write", "moe", "route", "fp8_linear", "causal_conv", "gated_delta"]
+Implementation = Literal["mosaic", "triton", "xla"]
+
+OPERATIONS: tuple[Operation, ...] = get_args(Operation)
+
+
+def implementations(operation: Operation) -> tuple[Implementation, ...]:
+    """Those that the operation has, each before the one that replaces it."""
+    if operation not in OPERATIONS:
+        raise ValueError(f"unknown operation {operation!r}: choose from {', '.join(OPERATIONS)}")
+    return ("mosaic", "triton", "xla") if operation in ("attention", "moe") else ("triton", "xla")
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """Hashable, so it can be a static jit argument.
 
-    `xla` uses no custom kernels, `triton` compiles them for a GPU, and `interpret` runs the same Triton source on CPU.
+    `xla` uses no custom kernels. `triton` compiles the Triton kernels for a GPU, and `mosaic` prefers the Pallas Mosaic
+    GPU ones, for Hopper. `interpret` and `interpret-mosaic` run the same sources on CPU.
     """
 
-    name: Literal["xla", "triton", "interpret"]
+    name: Name
     capability: int = 90  # 80, 90, 100, 120, ...: picks the tiles and the compile target
+    overrides: tuple[tuple[Operation, Implementation], ...] = ()  # set by `replacing`
 
     def __post_init__(self) -> None:
-        if self.name not in _MODULES:
-            raise ValueError(f"unknown kernel backend {self.name!r}: choose from {', '.join(_MODULES)}")
+        if self.name not in get_args(Name):
+            raise ValueError(f"unknown kernel backend {self.name!r}: choose from {', '.join(get_args(Name))}")
+        for operation, implementation in self.overrides:
+            if implementation not in (choices := implementations(operation)):
+                raise ValueError(f"{operation} has no {implementation!r} kernel: choose from {', '.join(choices)}")
+
+    @property
+    def interpreted(self) -> bool:
+        """Whether the Triton and Mosaic kernels run on CPU."""
+        return self.name.startswith("interpret")
+
+    def implementation(self, operation: Operation) -> Implementation:
+        choices = implementations(operation)
+        usual = "xla" if self.name == "xla" else choices[0] if self.name.endswith("mosaic") else "triton"
+        return dict(self.overrides).get(operation, usual)
+
+    def replacing(self, operation: Operation, implementation: Implementation) -> "Backend":
+        """This backend, with one operation served by another implementation."""
+        overrides = dict(self.overrides) | {operation: implementation}
+        return dataclasses.replace(self, overrides=tuple(sorted(overrides.items())))
+
+    def demoting(self, operation: Operation) -> "Backend | None":
+        """This backend, with one operation served by its next implementation; None after the last."""
+        choices = implementations(operation)
+        rest = choices[choices.index(self.implementation(operation)) + 1 :]
+        return self.replacing(operation, rest[0]) if rest else None
 
     def prepare(self) -> None:
         """Import what this backend needs; raise ImportError if it is missing."""
-        for module in _MODULES[self.name]:
-            importlib.import_module(module)
+        used = {self.implementation(operation) for operation in OPERATIONS}
+        if used != {"xla"}:  # Triton also serves the shapes that Mosaic does not take.
+            importlib.import_module(f"pallas_kernels.triton_{'interpreter' if self.interpreted else 'compiler'}")
+        if "mosaic" in used:
+            importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
     @property
     def shared_memory(self) -> int:
@@ -38,6 +86,6 @@ class Backend:
     @property
     def multiprocessors(self) -> int:
         """The count on this generation's flagship. It only sizes grids, so other cards are still correct."""
-        if self.name == "interpret":
+        if self.interpreted:
             return 16  # Programs run in turn, so spare ones cost time; this many still splits long contexts.
         return {80: 108, 90: 132, 100: 148, 103: 148, 120: 170}.get(self.capability, 128)

@@ -21,7 +21,7 @@ def launch(
 
     Arrays are read-only; pass a `jax.Ref` for a buffer that the kernel updates in place.
     """
-    if backend.name == "interpret":
+    if backend.interpreted:
         from pallas_kernels.triton_interpreter import interpreted_call
 
         return interpreted_call(kernel, buffers, out_types, grid, constants)

@@ -21,7 +21,7 @@ def fp8_linear(
     if x.ndim != 2 or weight.shape[1:] != x.shape[1:]:
         raise ValueError(f"inputs of shape {x.shape} do not fit a weight of shape {weight.shape}")
     check_fp8(weight, scales, block)
-    if backend.name == "xla":
+    if backend.implementation("fp8_linear") == "xla":
         return xla.fp8_product(x, weight, scales, block).astype(x.dtype)
     from pallas_kernels.fp8_linear import triton  # Triton is optional, so it is imported on first use.
 

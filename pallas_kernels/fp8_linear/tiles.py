@@ -46,7 +46,7 @@ def choose_tile(backend: Backend, x: Array, tokens: int, block: tuple[int, int] 
     table = FP8 if block else SIXTEEN_BIT
     tiles = table.get(backend.capability, table[120])
     # The interpreter keeps the 16-bit tiles in float32, so that exact tests cover the tiles that serve real traffic.
-    if x.dtype.itemsize == 4 and backend.name != "interpret":
+    if x.dtype.itemsize == 4 and not backend.interpreted:
         tiles = FLOAT32
     tile = next((tile for tile in tiles if tile.tokens >= tokens), tiles[-1])
     depth = min(tile.depth, max(next_power_of_two(x.shape[1]), 16))
@@ -55,4 +55,4 @@ def choose_tile(backend: Backend, x: Array, tokens: int, block: tuple[int, int] 
 
 def enough_programs(backend: Backend) -> int:
     """With fewer programs than this, work is cut finer. The interpreter runs them in turn, so it wants few."""
-    return 4 if backend.name == "interpret" else backend.multiprocessors
+    return 4 if backend.interpreted else backend.multiprocessors

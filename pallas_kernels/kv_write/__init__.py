@@ -24,7 +24,7 @@ def write_kv(
             f"keys {keys.shape}, values {values.shape} and slots {slots.shape} do not fit a pool of shape {pool.shape}"
         )
     keys, values = (new.astype(value_dtype(pool)).view(pool.dtype) for new in (keys, values))
-    if backend.name == "xla":
+    if backend.implementation("kv_write") == "xla":
         return reference.write_kv(pool, keys, values, slots)
     from pallas_kernels.kv_write import triton  # Triton is optional, so it is imported on first use.
 

@@ -5,13 +5,15 @@ A pair is one token's choice of one expert: pair p is choice `p % k` of token `p
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.fp8 import check_fp8
+from pallas_kernels.hopper import why_not_wgmma
 from pallas_kernels.moe import reference, xla
 from pallas_kernels.moe.experts import Activation, Experts
 
-__all__ = ["Experts", "fused_moe", "route"]
+__all__ = ["Experts", "fused_moe", "route", "why_not_mosaic"]
 
 
 def route(
@@ -29,7 +31,7 @@ def route(
         raise ValueError(f"router logits must be float32 [tokens, experts], not {logits.dtype} {logits.shape}")
     if not 1 <= top_k <= logits.shape[1]:
         raise ValueError(f"cannot choose {top_k} of {logits.shape[1]} experts")
-    if backend.name == "xla":
+    if backend.implementation("route") == "xla":
         return reference.route(logits, top_k, renormalize=renormalize)
     from pallas_kernels.moe import triton  # Triton is optional, so it is imported on first use.
 
@@ -57,7 +59,7 @@ def fused_moe(
     """
     _check(x, experts, weights, gate_up, down, activation, block)
     live = jnp.minimum(jnp.asarray(live, jnp.int32), len(x))
-    if backend.name == "xla":
+    if backend.implementation("moe") == "xla":
         return xla.fused_moe(
             x, experts, weights, gate_up, down, live, activation=activation, block=block, partial=partial
         )
@@ -66,6 +68,13 @@ def fused_moe(
     return triton.fused_moe(
         x, experts, weights, gate_up, down, live, activation=activation, block=block, backend=backend, partial=partial
     )
+
+
+def why_not_mosaic(
+    *, dim: int, width: int, block: tuple[int, int] | None, dtype: DTypeLike, backend: Backend
+) -> str | None:
+    """Why Triton serves in place of Mosaic for one device's D and F and activations of `dtype`; None if Mosaic can."""
+    return why_not_wgmma(dtype, backend) or "the mixture has no Mosaic kernel"
 
 
 def _check(

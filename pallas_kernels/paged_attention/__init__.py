@@ -1,13 +1,15 @@
 """Causal attention over a paged KV cache, for prefills and decodes mixed in one flat batch."""
 
 from jax import Array
+from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.hopper import why_not_wgmma
 from pallas_kernels.paged_attention import xla
 from pallas_kernels.paged_attention.batch import RaggedBatch
 from pallas_kernels.pool import value_dtype
 
-__all__ = ["RaggedBatch", "paged_attention"]
+__all__ = ["RaggedBatch", "paged_attention", "why_not_mosaic"]
 
 
 def paged_attention(
@@ -26,11 +28,18 @@ def paged_attention(
     page of the pool. The rows of padding tokens are unspecified.
     """
     _check(q, pool, batch, scale, window)
-    if backend.name == "xla":
+    if backend.implementation("attention") == "xla":
         return xla.paged_attention(q, pool, page_table, batch, scale=scale, window=window)
     from pallas_kernels.paged_attention import triton  # Triton is optional, so it is imported on first use.
 
     return triton.paged_attention(q, pool, page_table, batch, scale=scale, window=window, backend=backend)
+
+
+def why_not_mosaic(
+    *, heads: int, kv_heads: int, head_size: int, page_size: int, dtype: DTypeLike, backend: Backend
+) -> str | None:
+    """Why Triton serves in place of Mosaic at these sizes, which are one device's; None if Mosaic can serve."""
+    return why_not_wgmma(dtype, backend) or "attention has no Mosaic kernel"
 
 
 def _check(q: Array, pool: Array, batch: RaggedBatch, scale: float, window: int | None) -> None:

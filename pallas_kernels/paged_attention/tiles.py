@@ -68,7 +68,7 @@ def tile_sizes(backend: Backend, itemsize: int, dim: int) -> TileSizes:
     """A GPU with no table of its own takes sm_120's, which needs the least shared memory."""
     table = SIXTEEN_BIT.get(backend.capability, SIXTEEN_BIT[120])
     # The interpreter keeps the 16-bit tiles in float32, so that exact tests cover the tiles that serve real traffic.
-    if itemsize == 4 and backend.name != "interpret":
+    if itemsize == 4 and not backend.interpreted:
         table = FLOAT32
     if dim > max(table):
         raise ValueError(f"the Triton attention kernel takes head sizes up to {max(table)}, not {dim}")

@@ -45,11 +45,21 @@ class LLM:
         *,
         use_tqdm: bool = True,
         raw: bool = False,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt. Unless `raw`, plain text for a chat model is sent as a user's message."""
-        contents = [_content(prompt) for prompt in ([prompts] if isinstance(prompts, str | Mapping) else prompts)]
+        given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        contents = [_content(prompt) for prompt in given]
+        if priority is not None and (not isinstance(priority, list | tuple) or len(priority) != len(given)):
+            raise RequestError(
+                f"priority must be a list with a number for each of the {len(given)} prompts.", "priority"
+            )
+        built = [
+            dataclasses.replace(self._prompt(content, raw), cache_salt=_salt(prompt), priority=rank)
+            for prompt, content, rank in zip(given, contents, priority or [0] * len(given), strict=True)
+        ]
         texts = [content if isinstance(content, str) else None for content in contents]
-        return self._run([self._prompt(content, raw) for content in contents], texts, sampling_params, use_tqdm)
+        return self._run(built, texts, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -122,7 +132,7 @@ def _content(prompt: Any) -> str | list[int]:
         return prompt
     if isinstance(prompt, Mapping):
         given = {key: value for key, value in prompt.items() if value is not None}
-        for key in given.keys() - {"prompt", "prompt_token_ids"}:
+        for key in given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
             raise RequestError(f"The prompt key {key!r} is not supported in this version of jaxserve.", str(key))
         if "prompt_token_ids" in given:
             return list(given["prompt_token_ids"])
@@ -130,6 +140,10 @@ def _content(prompt: Any) -> str | list[int]:
             return given["prompt"]
     forms = 'a string, {"prompt": text} or {"prompt_token_ids": ids}'
     raise RequestError(f"A prompt must be {forms}, not {prompt!r:.100}.", "prompts")
+
+
+def _salt(prompt: PromptType) -> str | None:
+    return prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
 
 
 _last_engine: list[tuple[dict[str, Any], LLM]] = []  # at most one, with the options that made it
@@ -184,6 +198,8 @@ def _as_conversation(llm: LLM, prompt: Any) -> Conversation:
     if _is_conversation(prompt):
         return prompt
     content = _content(prompt)
+    if _salt(prompt) is not None:
+        raise RequestError("cache_salt cannot be combined with tools or chat_template_kwargs.", "cache_salt")
     if not isinstance(content, str) or llm._frontend.prompts.is_templated(content):
         message = (
             "tools and chat_template_kwargs need plain text or messages, not ids or text that is already templated."

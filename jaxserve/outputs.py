@@ -69,8 +69,9 @@ def prompt_logprobs(reply: Reply, tokenizer: Tokenizer) -> list[dict[int, Logpro
 def request_output(prompt: str | None, replies: Sequence[Reply], tokenizer: Tokenizer) -> RequestOutput:
     first = replies[0]
     outputs = [_completion_output(index, reply, tokenizer) for index, reply in enumerate(replies)]
+    scores = prompt_logprobs(first, tokenizer)
     return RequestOutput(
-        str(first.request.id), prompt, first.request.prompt, prompt_logprobs(first, tokenizer), outputs
+        str(first.request.id), prompt, first.request.prompt, scores, outputs, num_cached_tokens=first.cached_tokens
     )
 
 

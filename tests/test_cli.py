@@ -46,7 +46,12 @@ def test_the_command_line_beats_the_file(tmp_path):
     )
     config = parse("b", "--config", file, "--port", 2, "--no-enforce-eager", "--hf-overrides.y", 2)
     assert config == ServerConfig(
-        model="b", port=2, max_model_len=1000, served_model_name=["one"], hf_overrides={"x": 1, "y": 2}
+        model="b",
+        port=2,
+        max_model_len=1000,
+        served_model_name=["one"],
+        hf_overrides={"x": 1, "y": 2},
+        enable_prefix_caching=False,
     )
 
 
@@ -63,9 +68,8 @@ def test_the_command_line_beats_the_file(tmp_path):
         ("m --gpu-memory-utilization 90", "--gpu-memory-utilization must be above 0 and at most 1"),
         ("m --hf-overrides {a}", "--hf-overrides must be a JSON object"),
         ("m --kernels mosaic", "--kernels must be .* not 'mosaic'"),
-        ("m -tp 2", "--tensor-parallel-size 2 is not supported"),
+        ("m -pp 2", "--pipeline-parallel-size 2 is not supported"),
         ("m --enable-lora", "--enable-lora is not supported"),
-        ("m --speculative-config.method mtp", "--speculative-config .* is not supported"),
         ("m --config a.yaml --config b.yaml", "--config takes one file"),
         ("m --api-key=", "--api-key must be text that is not empty"),
         ("m --seed 99999999999999999999", "--seed must be a signed 64-bit integer"),

@@ -1,37 +1,28 @@
 """The routes."""
 
-import hmac
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette import routing
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
-from jaxserve.errors import JaxserveError, RequestError
+from jaxserve.errors import RequestError
+from jaxserve.server import agents
 from jaxserve.server.bodies import ChatBody, CompletionBody, ConversationFields, DetokenizeBody, TokenizeBody
 from jaxserve.server.chat import ChatGeneration
 from jaxserve.server.completions import CompletionGeneration
 from jaxserve.server.errors import error_response
+from jaxserve.server.guard import Guarded
+from jaxserve.server.routes import Route
 from jaxserve.server.service import Service
 from jaxserve.text.prompts import Prompt
 from jaxserve.version import __version__
 
-Handler = Callable[[Service, Request, bytes], Response]
-
 
 def build_app(service: Service, api_keys: Sequence[str]) -> Starlette:
-    def guarded(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
-        async def endpoint(request: Request) -> Response:
-            _check_key(request, api_keys)
-            # In a thread, so that rendering and tokenising a long prompt do not hold up the streams.
-            return await run_in_threadpool(handler, service, request, await request.body())
-
-        return endpoint
-
     async def health(request: Request) -> Response:
         return Response(status_code=200 if service.engine.alive else 503)
 
@@ -41,28 +32,24 @@ def build_app(service: Service, api_keys: Sequence[str]) -> Starlette:
     async def metrics(request: Request) -> Response:
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
+    async def no_such_route(request: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    table = [
+        Route("POST", "/v1/chat/completions", _chat, ChatBody),
+        Route("POST", "/v1/completions", _complete, CompletionBody),
+        Route("GET", "/v1/models", _models),
+        Route("POST", "/tokenize", _tokenize, TokenizeBody),
+        Route("POST", "/detokenize", _detokenize, DetokenizeBody),
+        *agents.ROUTES,
+    ]
     routes = [
-        Route("/v1/chat/completions", guarded(_chat), methods=["POST"]),
-        Route("/v1/completions", guarded(_complete), methods=["POST"]),
-        Route("/v1/models", guarded(_models)),
-        Route("/tokenize", guarded(_tokenize), methods=["POST"]),
-        Route("/detokenize", guarded(_detokenize), methods=["POST"]),
-        Route("/health", health),
-        Route("/version", version),
-        Route("/metrics", metrics),
+        *(routing.Route(route.path, Guarded(route, service, api_keys), methods=[route.method]) for route in table),
+        routing.Route("/health", health),
+        routing.Route("/version", version),
+        routing.Route("/metrics", metrics),
     ]
-    errors = (JaxserveError, HTTPException, ClientDisconnect, Exception)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, error_response))
-
-
-def _check_key(request: Request, api_keys: Sequence[str]) -> None:
-    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    offered = [request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
-    matches = [
-        hmac.compare_digest(given.encode("latin-1"), key.encode()) for given in offered for key in api_keys if given
-    ]
-    if api_keys and not any(matches):
-        raise HTTPException(401, "The API key is missing or wrong.")
+    return Starlette(routes=routes, exception_handlers={HTTPException: no_such_route})
 
 
 def _chat(service: Service, request: Request, raw: bytes) -> Response:

@@ -31,7 +31,6 @@ _METADATA = dict.fromkeys(
 # vLLM's fields that jaxserve does not build, each with the value that asks for nothing.
 _NOT_SUPPORTED: dict[str, Any] = {
     "modalities": ["text"],
-    "priority": 0,
     "best_of": 1,
     "use_beam_search": False,
     "length_penalty": 1,
@@ -160,7 +159,8 @@ class GenerationBody(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: str | None = None
-    cache_salt: str | None = None  # No cache is shared between requests, so every salt is honoured.
+    cache_salt: str | None = None
+    priority: int = 0
 
     @property
     def token_limit(self) -> int | None:

@@ -38,7 +38,8 @@ class Generation(abc.ABC):
         self.tokenizer = service.frontend.tokenizer
         self._body = body
         self.replies: list[Reply] = []  # by choice: `n` for the first prompt, then `n` for the second...
-        self._prompt_tokens = self._completion_tokens = self._reasoning_tokens = 0
+        self._samples = 1
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = self._reasoning_tokens = 0
 
     @abc.abstractmethod
     def whole_choice(self, index: int, delta: Delta) -> Json:
@@ -66,8 +67,10 @@ class Generation(abc.ABC):
         if isinstance(params.max_tokens, int) and params.max_tokens > limit:
             message = f"max_tokens ({params.max_tokens}) exceeds this model's maximum context length of {limit} tokens."
             raise RequestError(message, "max_tokens")
+        prompt = dataclasses.replace(prompt, cache_salt=self._body.cache_salt, priority=self._body.priority)
         replies = self.service.frontend.start_replies(prompt, params, score_only=score_only)
         self.replies += replies
+        self._samples = params.n
         self._prompt_tokens += len(replies[0].request.prompt)
         if len(self.replies) > _MOST_CHOICES or self._prompt_tokens * params.n > _MOST_PROMPT_TOKENS:
             limits = f"{_MOST_CHOICES} choices and {_MOST_PROMPT_TOKENS} prompt tokens"
@@ -84,7 +87,6 @@ class Generation(abc.ABC):
             "model": self.service.config.model_names[0],
             "system_fingerprint": f"jaxserve-{__version__}",
         }
-        self._samples = self._body.n or 1
         return EventStream(self._chunks()) if self._body.stream else WholeResponse(self._whole)
 
     def token_name(self, token: int) -> str:
@@ -107,8 +109,8 @@ class Generation(abc.ABC):
 
     async def _whole(self) -> Json:
         async with contextlib.aclosing(self.service.run(self.replies, self._samples)) as deltas:
-            async for _, delta in deltas:
-                self._count(delta)
+            async for index, delta in deltas:
+                self._count(index, delta)
         wholes = enumerate(reply.whole() for reply in self.replies)
         choices = [self._choice(index, whole, self.whole_choice(index, whole)) for index, whole in wholes]
         return self._envelope | {"choices": choices, "usage": self._usage()} | self.top_level()
@@ -124,7 +126,7 @@ class Generation(abc.ABC):
             yield chunk(fields)
         async with contextlib.aclosing(self.service.run(self.replies, self._samples)) as deltas:
             async for index, delta in deltas:
-                self._count(delta)
+                self._count(index, delta)
                 choice = self._choice(index, delta, self.chunk_choice(index, delta))
                 yield chunk({"choices": [choice]} | self.first_chunk_fields())
         if options.include_usage:
@@ -136,7 +138,8 @@ class Generation(abc.ABC):
             choice["token_ids"] = [token.id for token in self.visible_tokens(delta)]
         return choice
 
-    def _count(self, delta: Delta) -> None:
+    def _count(self, index: int, delta: Delta) -> None:
+        self._cached_tokens += 0 if index % self._samples else delta.cached_tokens
         self._completion_tokens += len(delta.tokens)
         self._reasoning_tokens += delta.reasoning_tokens
 
@@ -145,6 +148,6 @@ class Generation(abc.ABC):
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }

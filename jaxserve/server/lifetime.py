@@ -14,6 +14,7 @@ from jaxserve.config import ServerConfig
 from jaxserve.server.app import build_app
 from jaxserve.server.engine_client import EngineClient
 from jaxserve.server.service import Service
+from jaxserve.server.status import log_status
 from jaxserve.text.frontend import Frontend
 
 logger = logging.getLogger(__name__)
@@ -32,9 +33,10 @@ async def run(
     frontend.vocabulary.prepare()
     frontend.limits = await engine.ready()
     api_keys = config.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
+    service = Service(config, frontend, engine)
     server = _Server(
         uvicorn.Config(
-            build_app(Service(config, frontend, engine), api_keys),
+            build_app(service, api_keys),
             log_level=config.uvicorn_log_level,
             access_log=not config.disable_uvicorn_access_log,
             lifespan="off",
@@ -53,6 +55,8 @@ async def run(
     listener = listen()  # Only now, so that a probe is refused rather than left waiting while the model loads.
     host = f"[{config.host}]" if ":" in config.host else config.host
     logger.info("Serving %s on http://%s:%d", config.model_names[0], host, listener.getsockname()[1])
+    status = asyncio.create_task(log_status(service, 10))
     await server.serve([listener])
+    status.cancel()
     if relay.done():
         raise relay.result()

@@ -1,13 +1,41 @@
 """Prometheus series, under the names that vLLM's dashboards and routers read."""
 
+import bisect
 import collections
-from collections.abc import Callable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from jaxserve.engine.request import Limits, Stats
+
+# vLLM's bounds, in seconds, so that the two can share a dashboard.
+_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160)
+_FIRST_TOKEN_TAIL = (640, 2560)
+_PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_PER_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+
+
+class Histogram:
+    """Only the event loop observes and collects, so this needs none of the library's locks."""
+
+    def __init__(self, name: str, description: str, bounds: Sequence[float]) -> None:
+        self._name, self._description, self._bounds = name, description, [*bounds, math.inf]
+        self._counts, self._sum = [0] * len(self._bounds), 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def family(self, labels: Mapping[str, str]) -> Metric:
+        family = HistogramMetricFamily(f"vllm:{self._name}", self._description, labels=list(labels))
+        buckets = zip(map(floatToGoString, self._bounds), itertools.accumulate(self._counts), strict=True)
+        family.add_metric(list(labels.values()), list(buckets), self._sum)
+        return family
 
 
 class Metrics(Collector):
@@ -15,6 +43,23 @@ class Metrics(Collector):
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self.finished = collections.Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
+        self.first_token = Histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN + _FIRST_TOKEN_TAIL
+        )
+        self.between_tokens = Histogram("inter_token_latency_seconds", "Between a request's steps.", _PER_TOKEN)
+        self.per_token = Histogram(
+            "request_time_per_output_token_seconds", "A request's mean time for each token after its first.", _PER_TOKEN
+        )
+        self.whole = Histogram("e2e_request_latency_seconds", "From arrival to the last token.", _PER_REQUEST)
+        self.queued = Histogram("request_queue_time_seconds", "Waiting for a slot.", _PER_REQUEST)
+        self.prefill = Histogram("request_prefill_time_seconds", "From a slot to the first token.", _PER_REQUEST)
+        self.decode = Histogram("request_decode_time_seconds", "From the first token to the last.", _PER_REQUEST)
+        lengths = [n for power in range(10) for digit in (1, 2, 5) if (n := digit * 10**power) <= limits.max_model_len]
+        self.prompt_length = Histogram("request_prompt_tokens", "Tokens in a prompt.", lengths)
+        self.reply_length = Histogram("request_generation_tokens", "Tokens in a reply.", lengths)
+        self.longest_reply = Histogram(
+            "request_max_num_generation_tokens", "Tokens in the longest of a prompt's n replies.", lengths
+        )
         self._labels = {"model_name": model_name, "engine": "0"}
         self._limits = limits
         self._engine_stats = engine_stats
@@ -28,6 +73,7 @@ class Metrics(Collector):
         stats, gauge, counter = self._engine_stats(), GaugeMetricFamily, CounterMetricFamily
         cache = {"block_size": str(self._limits.page_size), "num_gpu_blocks": str(self._limits.num_pages)}
         yield self._series(gauge, "cache_config_info", "The KV cache's size, in its labels.", 1, cache)
+        accepted = stats.accepted_by_position
         for kind, name, description, value in (
             (gauge, "num_requests_running", "Requests that hold a slot.", stats.running),
             (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
@@ -37,20 +83,21 @@ class Metrics(Collector):
             (counter, "num_preemptions", "Requests put back in the queue for lack of pages.", stats.preemptions),
             (counter, "corrupted_requests", "Requests that failed on non-finite logits.", stats.corrupted),
             (counter, "compilations_after_warmup", "Programs compiled while serving.", stats.compilations),
-            # Nothing is cached across requests and nothing is drafted, but alerts expect these to exist.
-            (counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.", 0),
-            (counter, "prefix_cache_hits", "Tokens found in the prefix cache.", 0),
-            (counter, "spec_decode_num_drafts", "Drafts verified.", 0),
-            (counter, "spec_decode_num_draft_tokens", "Draft tokens verified.", 0),
-            (counter, "spec_decode_num_accepted_tokens", "Draft tokens accepted.", 0),
+            (counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.prefix_queries),
+            (counter, "prefix_cache_hits", "Tokens found in the prefix cache.", stats.prefix_hits),
+            (counter, "spec_decode_num_drafts", "Drafts verified.", stats.drafts),
+            (counter, "spec_decode_num_draft_tokens", "Draft tokens verified.", stats.draft_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Draft tokens accepted.", sum(accepted)),
+            # production-stack's router still reads these.
+            (gauge, "gpu_cache_usage_perc", "The old name of kv_cache_usage_perc.", stats.cache_usage),
+            (counter, "gpu_prefix_cache_queries", "The old name of prefix_cache_queries.", stats.prefix_queries),
+            (counter, "gpu_prefix_cache_hits", "The old name of prefix_cache_hits.", stats.prefix_hits),
         ):
             yield self._series(kind, name, description, value)
-        by_position = "spec_decode_num_accepted_tokens_per_pos"
-        yield self._series(counter, by_position, "Draft tokens accepted, by position.", 0, {"position": "0"})
-        finished = counter("vllm:request_success", "Finished requests.", labels=[*self._labels, "finished_reason"])
-        for reason, count in self.finished.items():
-            finished.add_metric([*self._labels.values(), reason], count)
-        yield finished
+        by_position = {str(position): count for position, count in enumerate(accepted or [0])}
+        yield self._counts("spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted.", "position", by_position)
+        yield self._counts("request_success", "Finished requests.", "finished_reason", self.finished)
+        yield from (each.family(self._labels) for each in vars(self).values() if isinstance(each, Histogram))
 
     def _series(
         self,
@@ -63,4 +110,10 @@ class Metrics(Collector):
         labels = self._labels | (more_labels or {})
         family = kind(f"vllm:{name}", description, labels=list(labels))
         family.add_metric(list(labels.values()), value)
+        return family
+
+    def _counts(self, name: str, description: str, label: str, counts: Mapping[str, int]) -> Metric:
+        family = CounterMetricFamily(f"vllm:{name}", description, labels=[*self._labels, label])
+        for value, count in counts.items():
+            family.add_metric([*self._labels.values(), value], count)
         return family

@@ -9,6 +9,7 @@ from jaxserve.errors import GenerationError, RequestError
 from jaxserve.server.bodies import Body, ConversationFields
 from jaxserve.server.engine_client import EngineClient
 from jaxserve.server.errors import UnknownModelError
+from jaxserve.server.meter import Meter
 from jaxserve.server.metrics import Metrics
 from jaxserve.text.frontend import Frontend
 from jaxserve.text.prompts import Prompt
@@ -50,6 +51,7 @@ class Service:
     async def run(self, replies: Sequence[Reply], samples: int) -> AsyncGenerator[tuple[int, Delta], None]:
         """Yields deltas with their reply's index. Closing it early aborts the rest. Each prompt has `samples`."""
         running = {reply.request.id: index for index, reply in enumerate(replies)}
+        meter = Meter(self.metrics, replies, samples, time.monotonic())
         inbox = self.engine.add([reply.request for reply in replies], replies[0].steering.guide)
         try:
             while running:
@@ -57,12 +59,9 @@ class Service:
                 if (index := running.get(update.request_id)) is None:  # It came after a stop string.
                     continue
                 reply = replies[index]
-                if index % samples == 0 and not reply.length:
-                    self.metrics.prompt_tokens += len(reply.request.prompt)
                 delta = reply.feed(update)
-                self.metrics.generation_tokens += len(delta.tokens)
+                meter.record(index, update, delta, time.monotonic())
                 if delta.finish_reason:
-                    self.metrics.finished[delta.finish_reason] += 1
                     self.engine.abort([update.request_id])
                     del running[update.request_id]
                 if reply.error:

@@ -18,6 +18,7 @@ from jaxserve.text.steering import Steerer
 from jaxserve.text.tokenizer import Tokenizer
 
 _RAW_MAX_TOKENS = 16
+_LONGEST_GENERATION_PROMPT = 32  # tokens
 
 
 class Frontend:
@@ -34,6 +35,7 @@ class Frontend:
         sizes = (source.get("vocab_size") for source in (model_config.get("text_config") or {}, model_config))
         self._vocab_size = next(filter(is_integer, sizes), 0)
         self._max_logprobs = config.max_logprobs
+        self._has_priorities = config.scheduling_policy == "priority"
         self._ids = itertools.count()
 
     @functools.cached_property
@@ -43,15 +45,17 @@ class Frontend:
 
     def start_replies(self, prompt: Prompt, params: SamplingParams, *, score_only: bool = False) -> list[Reply]:
         """One reply for each of the `n` samples. With `score_only` they generate nothing."""
+        self._check_scheduling(prompt)
         params = self.defaults.fill(params)
         token_ids = self._fit_prompt(prompt, params, needs_room=not score_only)
         max_tokens = 0 if score_only else self._max_tokens(params, len(token_ids), prompt.is_chat)
         sampling = self._sampling(params, max_tokens)
         steering = self._steerer.steer(prompt, token_ids, params, self.vocabulary)
+        first = Request(0, token_ids, sampling, int(prompt.priority), prompt.cache_salt, self._stable_length(token_ids))
         replies = []
         for sample in range(params.n):
             seed = None if params.seed is None or params.seed == -1 else (int(params.seed) + sample) % 2**64
-            request = Request(next(self._ids), token_ids, dataclasses.replace(sampling, seed=seed))
+            request = dataclasses.replace(first, id=next(self._ids), sampling=dataclasses.replace(sampling, seed=seed))
             replies.append(Reply(request, params, steering, self.tokenizer))
         return replies
 
@@ -68,6 +72,20 @@ class Frontend:
         if count is not None and not 0 <= count <= self._max_logprobs:
             raise RequestError(f"{param} must be from 0 to {self._max_logprobs} (--max-logprobs), not {count}.", param)
         return None if count is None else int(count)
+
+    def _check_scheduling(self, prompt: Prompt) -> None:
+        if not is_integer(prompt.priority) or not -(2**63) <= prompt.priority < 2**63:
+            raise RequestError("priority must be a signed 64-bit integer.", "priority")
+        if prompt.priority and not self._has_priorities:
+            raise RequestError("A priority other than 0 needs --scheduling-policy priority.", "priority")
+        salt = prompt.cache_salt
+        if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= 1024 and salt.isprintable()):
+            raise RequestError("cache_salt must be printable text of 1 to 1024 characters.", "cache_salt")
+
+    def _stable_length(self, token_ids: list[int]) -> int | None:
+        """Up to the end of the last turn. What follows opens the reply, with markers that the next turn drops."""
+        tail = range(len(token_ids))[-_LONGEST_GENERATION_PROMPT:]
+        return next((at + 1 for at in reversed(tail) if token_ids[at] in self.defaults.end_ids), None)
 
     def _fit_prompt(self, prompt: Prompt, params: SamplingParams, needs_room: bool) -> list[int]:
         param, limit = "messages" if prompt.is_chat else "prompt", self.limits.max_model_len

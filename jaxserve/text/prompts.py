@@ -20,6 +20,8 @@ class Prompt:
     is_chat: bool = False  # whether it has been through the template, here or before
     chat: Chat | None = None  # what it was rendered from
     is_parsed: bool = False  # whether a thought is looked for in the reply
+    cache_salt: str | None = None
+    priority: int = 0
 
 
 class PromptBuilder:

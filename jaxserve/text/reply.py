@@ -34,6 +34,7 @@ class Delta:
     calls: list[CallPiece] = dataclasses.field(default_factory=list)
     tokens: list[Token] = dataclasses.field(default_factory=list)
     reasoning_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt; in the first delta only
     finish_reason: str | None = None  # the engine's, or tool_calls
     stop_reason: str | int | None = None
 
@@ -45,7 +46,7 @@ class Reply:
         self.prompt_scores: list[TokenScore] | None = None
         self.error: str | None = None
         self.error_param: str | None = None
-        self.length = self.reasoning_tokens = 0
+        self.length = self.reasoning_tokens = self.cached_tokens = 0
         self._params = params
         self._tokenizer = tokenizer
         self._deltas: list[Delta] = []
@@ -70,9 +71,9 @@ class Reply:
 
     def feed(self, update: Update) -> Delta:
         """A stop string finishes the reply before the engine knows: the caller must then abort the request."""
-        delta = Delta(finish_reason=update.finish_reason)
+        delta = Delta(cached_tokens=update.cached_tokens or 0, finish_reason=update.finish_reason)
+        self.cached_tokens += delta.cached_tokens
         self._deltas.append(delta)
-        self.error, self.error_param = update.error, update.error_param
         if update.prompt_scores is not None:
             self.prompt_scores = update.prompt_scores
         stop = None
@@ -89,7 +90,8 @@ class Reply:
             if is_end and token != self._tokenizer.eos_id:
                 delta.stop_reason = token
         self.reasoning_tokens += delta.reasoning_tokens
-        if stop is None and delta.finish_reason:
+        if stop is None and delta.finish_reason:  # After a stop string, the engine's own ending came too late to count.
+            self.error, self.error_param = update.error, update.error_param
             stop = self._read("", delta, last=True)
         if stop is not None:
             delta.finish_reason, delta.stop_reason = "stop", stop
@@ -106,6 +108,7 @@ class Reply:
             reasoning="".join(delta.reasoning for delta in deltas),
             calls=join_pieces([piece for delta in deltas for piece in delta.calls]),
             reasoning_tokens=self.reasoning_tokens,
+            cached_tokens=self.cached_tokens,
             tokens=[token for delta in deltas for token in delta.tokens],
         )
 

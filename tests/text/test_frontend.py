@@ -73,3 +73,17 @@ def test_text_that_cannot_fit_is_refused_without_tokenising_it(frontend):
 def test_n_above_one_is_refused_when_the_default_is_greedy(edited):
     with pytest.raises(RequestError, match="greedy"):
         request(make_frontend(edited(generation_config={"temperature": 0})), n=2)
+
+
+def test_the_stable_part_of_a_prompt_ends_with_its_last_turn_if_that_is_near(frontend):
+    end = 303
+    prompts = [[1, end, 2, end, 3, 4], [1, end], [end, *[1] * 31], [end, *[1] * 32], [1, 2]]
+    assert [request(frontend, Prompt(prompt)).stable_length for prompt in prompts] == [4, 2, 1, None, None]
+
+
+def test_salt_and_priority_reach_every_sample_and_priority_needs_its_policy(frontend, seeded):
+    prompt = Prompt([1], cache_salt="a", priority=-3)
+    replies = make_frontend(seeded("llama"), scheduling_policy="priority").start_replies(prompt, SamplingParams(n=2))
+    assert [(reply.request.cache_salt, reply.request.priority) for reply in replies] == [("a", -3)] * 2
+    with pytest.raises(RequestError, match="--scheduling-policy priority"):
+        request(frontend, prompt)

@@ -137,7 +137,7 @@ class ReplyGuide:
     def fork(self) -> "ReplyGuide":
         forked = copy.copy(self)
         forked._matcher = self._matcher and self._matcher.deep_copy()
-        forked._splitter, forked._recent = copy.deepcopy(self._splitter), self._recent.copy()
+        forked._splitter, forked._recent = self._splitter and self._splitter.fork(), self._recent.copy()
         return forked
 
     def _tokens_of(self, ending: bytes) -> list[int]:

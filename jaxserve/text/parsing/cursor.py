@@ -27,6 +27,10 @@ class Cursor:
         self._text, self._at, self.ended = self._text[self._at :] + text, 0, last
         next(self._parser, None)
 
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
+
     def at_end(self) -> Reading[bool]:
         while self._at == len(self._text) and not self.ended:
             yield

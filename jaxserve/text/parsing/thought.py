@@ -32,6 +32,7 @@ def start_after(turn: str, format: ThoughtFormat, *, continues_message: bool) ->
 class ThoughtSplitter:
     def __init__(self, thinking: Thinking) -> None:
         self.in_thought = thinking.start in ("opened", "thinking")
+        self._thinking, self._state = thinking, thinking.start
         self._in_label = False
         self._reasoning: list[str] = []
         self._answer: list[str] = []
@@ -50,24 +51,31 @@ class ThoughtSplitter:
         self._answer.clear()
         return split
 
+    def fork(self) -> "ThoughtSplitter":
+        """A copy that finds the same markers from here on. It forgets newlines that are being held back."""
+        start: Start = "fresh" if self._in_label else self._state
+        forked = ThoughtSplitter(dataclasses.replace(self._thinking, start=start))
+        forked.feed(self._thinking.format.opener * self._in_label + self._cursor.unread)
+        return forked
+
     def _parse(self, cursor: Cursor, thinking: Thinking) -> Reading[None]:
-        format, state = thinking.format, thinking.start
+        format = thinking.format
         enders = (format.closer, *thinking.call_beginnings)
-        while state != "answering":
-            newlines = "" if state == "thinking" else (yield from cursor.run_of("\n"))
+        while self._state != "answering":
+            newlines = "" if self._state == "thinking" else (yield from cursor.run_of("\n"))
             if self.in_thought:
                 ender, _ = yield from cursor.lines_until(enders, self._reasoning.append)
                 if ender is None:
                     return
                 self.in_thought = False
-                state = "closed" if (yield from cursor.accept(format.closer)) else "answering"
+                self._state = "closed" if (yield from cursor.accept(format.closer)) else "answering"
             elif (marker := (yield from cursor.accept(format.opener, format.closer))) == format.opener:
-                self.in_thought, self._in_label, state = True, True, "opened"
+                self.in_thought, self._in_label, self._state = True, True, "opened"
                 yield from cursor.accept(format.label)
                 self._in_label = False
             elif marker:  # A closer with nothing to close.
-                state = "closed"
+                self._state = "closed"
             else:
-                self._answer.append(newlines if state == "fresh" else "")
-                state = "answering"
+                self._answer.append(newlines if self._state == "fresh" else "")
+                self._state = "answering"
         yield from cursor.until((), self._answer.append)

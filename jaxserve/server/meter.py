@@ -1,0 +1,52 @@
+"""Feeds the metrics from one HTTP request's replies."""
+
+import time
+from collections.abc import Sequence
+
+from jaxserve.engine.request import Update
+from jaxserve.server.metrics import Metrics
+from jaxserve.text.reply import Delta, Reply
+
+
+class Meter:
+    def __init__(self, metrics: Metrics, replies: Sequence[Reply], samples: int, arrived: float) -> None:
+        self._metrics, self._replies, self._samples = metrics, replies, samples
+        self._arrived, self._sent = arrived, time.monotonic()
+        self._first: dict[int, float] = {}  # this and the next: when a reply's updates came, by its index
+        self._latest: dict[int, float] = {}
+        self._unfinished = [samples] * (len(replies) // samples)  # by prompt
+
+    def record(self, index: int, update: Update, delta: Delta, now: float) -> None:
+        metrics = self._metrics
+        metrics.generation_tokens += len(delta.tokens)
+        if index in self._first:
+            metrics.between_tokens.observe(now - self._latest[index])
+        elif not update.error:
+            self._begin(index, update.queued_seconds or 0, now)
+        self._latest[index] = now
+        if reason := delta.finish_reason:
+            metrics.finished["stop" if reason == "tool_calls" else reason] += 1
+            if reason != "error":
+                self._finish(index, now)
+
+    def _begin(self, index: int, queued: float, now: float) -> None:
+        metrics, self._first[index] = self._metrics, now
+        if index % self._samples == 0:
+            metrics.prompt_tokens += len(self._replies[index].request.prompt)
+        metrics.first_token.observe(now - self._arrived)
+        metrics.queued.observe(queued)
+        metrics.prefill.observe(max(now - self._sent - queued, 0))
+
+    def _finish(self, index: int, now: float) -> None:
+        metrics, reply, decoding = self._metrics, self._replies[index], now - self._first[index]
+        metrics.whole.observe(now - self._arrived)
+        metrics.decode.observe(decoding)
+        if reply.length > 1:
+            metrics.per_token.observe(decoding / (reply.length - 1))
+        metrics.prompt_length.observe(len(reply.request.prompt))
+        metrics.reply_length.observe(reply.length)
+        prompt = index // self._samples
+        self._unfinished[prompt] -= 1
+        if not self._unfinished[prompt]:
+            siblings = self._replies[prompt * self._samples : (prompt + 1) * self._samples]
+            metrics.longest_reply.observe(max(sibling.length for sibling in siblings))

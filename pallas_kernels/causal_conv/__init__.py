@@ -20,18 +20,25 @@ def causal_conv(
     batch: RaggedBatch,
     *,
     backend: Backend,
+    tentative: Array | None = None,  # [S] bool
 ) -> tuple[Array, Array]:  # silu(conv) [T, C] in x's dtype, and the state
     """Sequence s continues from slot `table_rows[s]`, or from zeros if this step holds all of its tokens.
 
     The state is updated in place when the caller's jit donates it. Padding sequences touch no slot, and the rows of
     padding tokens are unspecified.
+
+    A `tentative` sequence gets the same outputs, but its slot is not written. It must have at most 16 tokens in this
+    step, and must continue from an earlier state.
     """
     _check(x, weight, state)
+    if tentative is not None and (tentative.shape != batch.kv_lengths.shape or tentative.dtype != bool):
+        found = f"{tentative.dtype} of shape {tentative.shape}"
+        raise ValueError(f"tentative must be bool of shape {batch.kv_lengths.shape}, not {found}")
     if backend.name == "xla":
-        return xla.causal_conv(x, weight, state, batch)
+        return xla.causal_conv(x, weight, state, batch, tentative)
     from pallas_kernels.causal_conv import triton  # Triton is optional, so it is imported on first use.
 
-    return triton.causal_conv(x, weight, state, batch, backend=backend)
+    return triton.causal_conv(x, weight, state, batch, tentative, backend=backend)
 
 
 def _check(x: Array, weight: Array, state: Array) -> None:

@@ -7,7 +7,9 @@ from jax import Array
 from pallas_kernels.paged_attention import RaggedBatch
 
 
-def causal_conv(x: Array, weight: Array, state: Array, batch: RaggedBatch) -> tuple[Array, Array]:
+def causal_conv(
+    x: Array, weight: Array, state: Array, batch: RaggedBatch, *, tentative: Array | None = None
+) -> tuple[Array, Array]:
     def step(token: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         out, state = carry
         sequence = jnp.searchsorted(batch.query_starts[1:-1], token, side="right")
@@ -18,4 +20,8 @@ def causal_conv(x: Array, weight: Array, state: Array, batch: RaggedBatch) -> tu
         result = jax.nn.silu((window * weight.T.astype(jnp.float32)).sum(0))
         return out.at[token].set(result.astype(x.dtype)), state.at[slot].set(window[1:])
 
-    return jax.lax.fori_loop(0, batch.query_starts[-1], step, (jnp.zeros_like(x), state))
+    out, advanced = jax.lax.fori_loop(0, batch.query_starts[-1], step, (jnp.zeros_like(x), state))
+    if tentative is not None:
+        slots = jnp.where(tentative & (jnp.diff(batch.query_starts) > 0), batch.table_rows, len(state))
+        advanced = advanced.at[slots].set(jnp.take(state, slots, axis=0), mode="drop")
+    return out, advanced

@@ -18,9 +18,12 @@ from pallas_kernels.paged_attention.plan import cdiv
 TILE_TOKENS = 32
 TILE_CHANNELS = 256  # a warp's width, at 16 bytes of bfloat16 for each thread
 WARPS = 8
+TENTATIVE_MARK = 2**30  # Added to a tentative sequence's length, of which the kernel only asks whether it resumes.
 
 
-def causal_conv(x: Array, weight: Array, state: Array, batch: RaggedBatch, *, backend: Backend) -> tuple[Array, Array]:
+def causal_conv(
+    x: Array, weight: Array, state: Array, batch: RaggedBatch, tentative: Array | None, *, backend: Backend
+) -> tuple[Array, Array]:
     (tokens, channels), taps, sequences = x.shape, weight.shape[1], len(batch.kv_lengths)
     if x.size >= 2**31:
         raise ValueError(f"inputs of shape {x.shape} are too large for 32-bit offsets: use fewer tokens in a step")
@@ -28,6 +31,8 @@ def causal_conv(x: Array, weight: Array, state: Array, batch: RaggedBatch, *, ba
     token, starts = jnp.arange(tokens)[:, None], batch.query_starts
     inner = ((token >= starts[:-1] + taps - 1) & (token < starts[1:])).any(1).astype(jnp.int32)
     tiles = cdiv(tokens, TILE_TOKENS) if tokens >= taps else 0
+    if tentative is not None:
+        batch = batch._replace(kv_lengths=batch.kv_lengths + tentative * TENTATIVE_MARK)
     state_ref = jax.new_ref(state)
     (out,) = launch(
         causal_conv_kernel,
@@ -47,6 +52,7 @@ def causal_conv(x: Array, weight: Array, state: Array, batch: RaggedBatch, *, ba
         PADDED_PAST=next_power_of_two(taps - 1),
         ROWS=TILE_TOKENS,
         COLUMNS=TILE_CHANNELS,
+        TENTATIVE_MARK=0 if tentative is None else TENTATIVE_MARK,
     )
     return out, jax.freeze(state_ref)
 
@@ -68,6 +74,7 @@ def causal_conv_kernel(
     PADDED_PAST: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    TENTATIVE_MARK: tl.constexpr,  # 0 if no sequence can be tentative
 ) -> None:
     """One program takes COLUMNS channels of one sequence's first tokens and state, or of one tile of inner tokens."""
     channel, job = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
@@ -77,7 +84,10 @@ def causal_conv_kernel(
         if start < end:
             history = state + slot.to(tl.int64) * (PAST * CHANNELS)  # Pools outgrow 2**31 elements.
             at, count = start * CHANNELS, end - start
-            _begin(x + at, weight, history, out + at, channel, count, length > count, CHANNELS, PAST, PADDED_PAST)
+            saved = length < TENTATIVE_MARK if TENTATIVE_MARK else True
+            _begin(
+                x + at, weight, history, out + at, channel, count, length > count, saved, CHANNELS, PAST, PADDED_PAST
+            )
     elif TOKENS > PAST:
         token = (job - SEQUENCES) * ROWS + tl.arange(0, ROWS)
         chosen = tl.load(inner + token, mask=token < TOKENS, other=0)
@@ -101,6 +111,7 @@ def _begin(
     channel: tl.tensor,
     count: tl.tensor,
     resumed: tl.tensor,
+    saved: tl.tensor,
     CHANNELS: tl.constexpr,
     PAST: tl.constexpr,
     PADDED_PAST: tl.constexpr,
@@ -117,7 +128,7 @@ def _begin(
         total += inputs * taps[tap][None, :]
     tl.store(out + row * CHANNELS + channel, _silu(total).to(out.dtype.element_ty), mask=live)
     tl.debug_barrier()  # A row of the state is read by one warp and overwritten by another.
-    tl.store(history + row * CHANNELS + channel, last, mask=kept)
+    tl.store(history + row * CHANNELS + channel, last, mask=kept & saved)
 
 
 @triton.jit

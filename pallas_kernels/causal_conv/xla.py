@@ -7,7 +7,9 @@ from jax import Array
 from pallas_kernels.paged_attention import RaggedBatch
 
 
-def causal_conv(x: Array, weight: Array, state: Array, batch: RaggedBatch) -> tuple[Array, Array]:
+def causal_conv(
+    x: Array, weight: Array, state: Array, batch: RaggedBatch, tentative: Array | None
+) -> tuple[Array, Array]:
     (tokens, channels), past = x.shape, state.shape[1]
     starts, ends = batch.query_starts[:-1], batch.query_starts[1:]
     fresh = batch.kv_lengths == ends - starts
@@ -25,7 +27,8 @@ def causal_conv(x: Array, weight: Array, state: Array, batch: RaggedBatch) -> tu
     total = sum(read(token - past + tap, sequence) * taps[:, tap] for tap in range(past + 1))
 
     last = read(ends[:, None] - past + jnp.arange(past), jnp.arange(len(starts))[:, None])
-    slots = jnp.where(ends > starts, batch.table_rows, len(state))  # Padding sequences go out of range.
+    saved = ends > starts if tentative is None else (ends > starts) & ~tentative
+    slots = jnp.where(saved, batch.table_rows, len(state))  # The others go out of range.
     return jax.nn.silu(total).astype(x.dtype), state.at[slots].set(last, mode="drop", wrap_negative_indices=False)
 
 

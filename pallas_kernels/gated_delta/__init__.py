@@ -26,18 +26,25 @@ def gated_delta(
     batch: RaggedBatch,
     *,
     backend: Backend,
+    tentative: Array | None = None,  # [S] bool
 ) -> tuple[Array, Array]:  # [T, Hv, V] in qkv's dtype, and the state
     """Sequence s continues from slot `table_rows[s]`, or from zeros if this step holds all of its tokens.
 
     The state is updated in place when the caller's jit donates it. Padding sequences touch no slot, and the rows of
     padding tokens are unspecified.
+
+    A `tentative` sequence gets the same outputs, but its slot is not written. It must have at most 16 tokens in this
+    step, and must continue from an earlier state.
     """
     _check(qkv, a, b, a_log, dt_bias, state)
+    if tentative is not None and (tentative.shape != batch.kv_lengths.shape or tentative.dtype != bool):
+        found = f"{tentative.dtype} of shape {tentative.shape}"
+        raise ValueError(f"tentative must be bool of shape {batch.kv_lengths.shape}, not {found}")
     if backend.name == "xla":
-        return xla.gated_delta(qkv, a, b, a_log, dt_bias, state, batch)
+        return xla.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, tentative)
     from pallas_kernels.gated_delta import triton  # Triton is optional, so it is imported on first use.
 
-    return triton.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, backend=backend)
+    return triton.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, tentative, backend=backend)
 
 
 def _check(qkv: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array) -> None:

@@ -10,7 +10,15 @@ NORM_EPSILON = 1e-6
 
 
 def gated_delta(
-    qkv: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array, batch: RaggedBatch
+    qkv: Array,
+    a: Array,
+    b: Array,
+    a_log: Array,
+    dt_bias: Array,
+    state: Array,
+    batch: RaggedBatch,
+    *,
+    tentative: Array | None = None,
 ) -> tuple[Array, Array]:
     _, heads, key_dim, value_dim = state.shape
     qk, values = jnp.split(qkv.astype(jnp.float32), [qkv.shape[1] - heads * value_dim], axis=1)
@@ -31,5 +39,8 @@ def gated_delta(
         state = state.at[slot].set(memory + k * update[:, None, :])
         return out.at[token].set((q * state[slot]).sum(1) * key_dim**-0.5), state
 
-    out, state = jax.lax.fori_loop(0, batch.query_starts[-1], step, (jnp.zeros_like(values), state))
-    return out.astype(qkv.dtype), state
+    out, advanced = jax.lax.fori_loop(0, batch.query_starts[-1], step, (jnp.zeros_like(values), state))
+    if tentative is not None:
+        slots = jnp.where(tentative & (jnp.diff(batch.query_starts) > 0), batch.table_rows, len(state))
+        advanced = advanced.at[slots].set(jnp.take(state, slots, axis=0), mode="drop")
+    return out.astype(qkv.dtype), advanced

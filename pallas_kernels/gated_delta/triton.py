@@ -20,10 +20,20 @@ from pallas_kernels.paged_attention.plan import cdiv, list_tiles
 
 DECODE_TOKENS = 16  # Up to this many query tokens count as a decode: drafts, or the tail of a cached prompt.
 MIN_COLUMNS = 16  # the narrowest operand of `tl.dot`
+TENTATIVE_MARK = 2**30  # Added to a tentative sequence's position, of which kernels only ask whether it is 0.
 
 
 def gated_delta(
-    qkv: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array, batch: RaggedBatch, *, backend: Backend
+    qkv: Array,
+    a: Array,
+    b: Array,
+    a_log: Array,
+    dt_bias: Array,
+    state: Array,
+    batch: RaggedBatch,
+    tentative: Array | None,
+    *,
+    backend: Backend,
 ) -> tuple[Array, Array]:
     (tokens, width), (_, heads, key_dim, value_dim) = qkv.shape, state.shape
     size = tile_sizes(backend, qkv.dtype.itemsize)
@@ -31,6 +41,8 @@ def gated_delta(
         raise ValueError(f"the Triton gated delta kernels take key sizes up to {MAX_KEY_DIM}, not {key_dim}")
     if tokens * max(width, heads * 2 * size.chunk) >= 2**31:
         raise ValueError(f"qkv of shape {qkv.shape} is too large for 32-bit offsets: use fewer tokens in a step")
+    if tentative is not None:
+        batch = batch._replace(kv_lengths=batch.kv_lengths + tentative * TENTATIVE_MARK)
     shape: dict[str, Any] = {
         "WIDTH": width,
         "KEY_HEADS": (width - heads * value_dim) // (2 * key_dim),
@@ -65,6 +77,7 @@ def gated_delta(
         *(qkv, a, b, a_log, dt_bias, decodes, count, state_ref),
         out_types=(jax.ShapeDtypeStruct((tokens, heads, value_dim), qkv.dtype),),
         warps=size.decode_warps,
+        TENTATIVE_MARK=0 if tentative is None else TENTATIVE_MARK,
         **over_states(min(len(decodes), backend.multiprocessors // 4), len(decodes)),
     )
     if tokens <= DECODE_TOKENS:

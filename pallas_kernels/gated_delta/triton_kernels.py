@@ -31,6 +31,7 @@ def delta_decode_kernel(
     VALUE_DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
+    TENTATIVE_MARK: tl.constexpr,  # The positions of tentative sequences start here; 0 if there can be none.
 ) -> None:
     """One program advances COLUMNS columns of one head, token by token, for every LANES-th sequence."""
     head = tl.program_id(1)
@@ -54,6 +55,8 @@ def delta_decode_kernel(
             memory += k[:, None] * (beta * (v - tl.sum(k[:, None] * memory, 0)))[None, :]
             result = tl.sum(q[:, None] * memory, 0)
             tl.store(out + at * VALUE_DIM + column, result.to(out.dtype.element_ty), mask=column < VALUE_DIM)
+        if TENTATIVE_MARK:
+            owned &= tl.load(span + 2) < TENTATIVE_MARK
         tl.store(home, memory, mask=owned)
 
 

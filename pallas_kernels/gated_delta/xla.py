@@ -28,7 +28,14 @@ _update = functools.partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negat
 
 
 def gated_delta(
-    qkv: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array, batch: RaggedBatch
+    qkv: Array,
+    a: Array,
+    b: Array,
+    a_log: Array,
+    dt_bias: Array,
+    state: Array,
+    batch: RaggedBatch,
+    tentative: Array | None,
 ) -> tuple[Array, Array]:
     tokens, (_, heads, key_dim, value_dim) = len(qkv), state.shape
     spare = CHUNK_TOKENS - 1 if tokens > DECODE_TOKENS else 0
@@ -43,12 +50,19 @@ def gated_delta(
         for array in (qk, values.reshape(tokens, heads, value_dim), gates)
     ]
 
-    def advance(carry: tuple[Array, Array], shortest: int, longest: int, width: int) -> tuple[Array, Array]:
+    def spans(shortest: int, longest: int, width: int, chosen: Array | None = None) -> tuple[Array, Array]:
+        """[spans, 4] of (first token, end, position of the first token, slot) of `chosen` sequences, and a count."""
         tiles, count = list_tiles(
             batch, tokens=tokens, shortest=shortest, longest=longest, rows=width, group=1, window=None
         )
         table = jnp.stack([tiles.first_row, tiles.end_row, tiles.first_row + tiles.shift, tiles.table_row], axis=1)
+        if chosen is None:
+            return table, count
+        sequence = (tiles.first_row[:, None] >= batch.query_starts[1:-1]).sum(1)
+        kept = chosen[sequence] & (jnp.arange(len(table)) < count)
+        return table[jnp.argsort(~kept, stable=True)], kept.sum()
 
+    def advance(carry: tuple[Array, Array], table: Array, count: Array, width: int) -> tuple[Array, Array]:
         def visit(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             out, state = carry
             first, end, position, slot = _slice(table, index, 1)[0]
@@ -61,10 +75,25 @@ def gated_delta(
 
         return lax.fori_loop(0, count, visit, carry)
 
+    def look_ahead(out: Array, state: Array, table: Array, count: Array) -> Array:
+        """The outputs of tentative sequences, each from a copy of its own slot."""
+
+        def step(token: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            result, memory = _token(carry[1], jnp.array(True), *(_slice(array, token, 1) for array in inputs))
+            return _update(carry[0], result, token), memory
+
+        def visit(index: Array, out: Array) -> Array:
+            first, end, _, slot = _slice(table, index, 1)[0]
+            return lax.fori_loop(first, end, step, (out, _slice(state, slot, 1)[0]))[0]
+
+        return lax.fori_loop(0, count, visit, out)
+
     carry = jnp.zeros_like(inputs[1]), state
     if tokens > DECODE_TOKENS:
-        carry = advance(carry, DECODE_TOKENS + 1, tokens, CHUNK_TOKENS)
-    out, state = advance(carry, 1, DECODE_TOKENS, 1)
+        carry = advance(carry, *spans(DECODE_TOKENS + 1, tokens, CHUNK_TOKENS), CHUNK_TOKENS)
+    out, state = advance(carry, *spans(1, DECODE_TOKENS, 1, None if tentative is None else ~tentative), 1)
+    if tentative is not None:
+        out = look_ahead(out, state, *spans(1, DECODE_TOKENS, DECODE_TOKENS, tentative))
     return (out[:tokens] * key_dim**-0.5).astype(qkv.dtype), state
 
 

@@ -18,11 +18,12 @@ KERNELS = ["causal_conv_kernel", "delta_decode_kernel", "delta_solve_kernel", "d
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
 
 
-def delta_step(backend):
+def delta_step(backend, tentative=False):
     @jax.jit
     def layer(x, weight, gates, states, batch):
-        qkv, conv_state = causal_conv(x, weight, states[0], batch, backend=backend)
-        out, state = gated_delta(qkv, *gates, states[1], batch, backend=backend)
+        options = {"backend": backend, "tentative": batch.kv_lengths % 2 == 0 if tentative else None}
+        qkv, conv_state = causal_conv(x, weight, states[0], batch, **options)
+        out, state = gated_delta(qkv, *gates, states[1], batch, **options)
         return out, (conv_state, state)
 
     @functools.partial(jax.jit, donate_argnames="pools")
@@ -80,13 +81,13 @@ def test_odd_shapes():
     check_kernels(90, 32, "bfloat16", key_heads=3, heads=9, dims=(96, 48))
 
 
-@pytest.mark.parametrize("tokens", [1, 256])
-def test_no_pool_is_copied_and_a_layer_adds_only_its_kernels(tokens):
+@pytest.mark.parametrize(("tokens", "tentative"), [(1, False), (256, False), (16, True)])
+def test_no_pool_is_copied_and_a_layer_adds_only_its_kernels(tokens, tentative):
     array = functools.partial(abstract, gpu_mesh(90))
 
     def fusions(layers):
         inputs = arguments(tokens, "bfloat16", layers=layers, array=array)
-        compiled, thunks = compile_with_dump(delta_step(Backend("triton", 90)).lower(*inputs))
+        compiled, thunks = compile_with_dump(delta_step(Backend("triton", 90), tentative).lower(*inputs))
         assert thunks == ["CommandBuffer"]
         memory = compiled.memory_analysis()
         assert memory.alias_size_in_bytes == sum(4 * pool.size for pool in jax.tree.leaves(inputs[3]))

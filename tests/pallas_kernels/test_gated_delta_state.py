@@ -56,12 +56,43 @@ def test_nan_in_one_sequence_reaches_no_other(backend, make):
         np.testing.assert_array_equal(np.delete(state, slots[spoiled], 0), np.delete(clean_state, slots[spoiled], 0))
 
 
-@pytest.mark.parametrize("tokens", [1, pytest.param(2, marks=pytest.mark.slow), 64])
-def test_xla_never_copies_the_pool(make, tokens):
+def check_tentative(make, backend):
+    inputs = make([(1, 300), (70, 200), (16, 20), (2, 2), (5, 6), (3, 9), (1, 2)], tokens=128)
+    slots = np.asarray(inputs.batch.table_rows)
+    expected_out, advanced = run(inputs, backend)
+    # The last entry is padding, which names the slot of the first sequence.
+    for chosen in ([2, 4, 6, 7], [0, 5], []):
+        out, state = run(inputs, backend, tentative=np.isin(np.arange(8), chosen))
+        expected_state, kept = advanced.copy(), slots[[sequence for sequence in chosen if sequence < 7]]
+        expected_state[kept] = inputs.state[kept]
+        assert_close((out, state), (expected_out, expected_state), inputs)
+        np.testing.assert_array_equal(state[kept], inputs.state[kept])
+
+
+def test_tentative_sequences_get_their_outputs_and_keep_their_slots(backend, make):
+    check_tentative(make, backend)
+
+
+@pytest.mark.slow
+def test_tentative_sequences_in_the_reference(make):
+    check_tentative(make, None)
+
+
+@pytest.mark.parametrize("tentative", [np.zeros(2, bool), np.zeros(1, np.int32)])
+def test_tentative_needs_one_flag_for_each_sequence(make, tentative):
+    with pytest.raises(ValueError, match=r"tentative must be bool of shape \(1,\)"):
+        run(make([(1, 2)]), Backend("xla"), tentative=tentative)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "tentative"),
+    [(1, None), pytest.param(2, None, marks=pytest.mark.slow), (64, None), (8, np.ones(8, bool))],
+)
+def test_xla_never_copies_the_pool(make, tokens, tentative):
     inputs = make([(1, 2)], tokens=tokens, dtype="bfloat16")
     pool = jax.ShapeDtypeStruct((79193, *inputs.state.shape[1:]), np.float32)  # a size that nothing else has
     step = jax.jit(operation(type(inputs), Backend("xla")), donate_argnums=inputs._fields.index("state"))
-    compiled = step.lower(*inputs._replace(state=pool)).compile()
+    compiled = step.lower(*inputs._replace(state=pool), tentative=tentative).compile()
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == 4 * pool.size
     assert memory.temp_size_in_bytes < pool.size // 4

@@ -152,8 +152,8 @@ def operation(kind: type, backend: Backend | None) -> Callable[..., tuple[jax.Ar
     return jax.jit(functools.partial(causal_conv if kind is ConvInputs else gated_delta, backend=backend))
 
 
-def run(inputs: ConvInputs | DeltaInputs, backend: Backend | None) -> tuple[np.ndarray, np.ndarray]:
-    out, state = operation(type(inputs), backend)(*inputs)
+def run(inputs: ConvInputs | DeltaInputs, backend: Backend | None, **options: Any) -> tuple[np.ndarray, np.ndarray]:
+    out, state = operation(type(inputs), backend)(*inputs, **options)
     return np.asarray(out), np.asarray(state)
 
 

@@ -11,6 +11,7 @@ from jaxserve.layers.cache import PagedCache, StepContext
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.norm import NormStyle, RMSNorm, rms
 from jaxserve.layers.rotary import Rotation
+from jaxserve.layers.split import WHOLE, Axis, Dim
 from pallas_kernels.kv_write import write_kv
 from pallas_kernels.paged_attention import paged_attention
 
@@ -36,12 +37,11 @@ class Attention(nnx.Module):
         if heads % kv_heads:
             raise StartupError(f"config.json has {heads} attention heads, which {kv_heads} KV heads do not divide.")
         self.style, self.cache = style, style.cache
-        parts = {"q_proj": heads * head_dim * (1 + style.gated)}
-        parts |= {f"{letter}_proj": kv_heads * head_dim for letter in style.projects}
-        self.projected_width = sum(parts.values())
-        # Each KV head sits beside the queries that read it, so that splitting one axis shards all three.
-        self.qkv = Linear(parts, width, ("kv_heads", "embed"), dtype, bias=style.bias, groups=kv_heads)
-        self.out = Linear({"o_proj": width}, heads * head_dim, ("embed", "heads"), dtype, bias=style.bias)
+        parts: dict[str, Dim] = {"q_proj": Axis("heads", heads, head_dim * (1 + style.gated))}
+        parts |= {f"{letter}_proj": Axis("kv_heads", kv_heads, head_dim) for letter in style.projects}
+        self.projected_width = sum(map(WHOLE.width, parts.values()))
+        self.qkv = Linear(parts, width, dtype, bias=style.bias)
+        self.out = Linear({"o_proj": width}, Axis("heads", heads, head_dim), dtype, bias=style.bias)
         self.q_norm = RMSNorm(head_dim, style.qk_norm) if style.qk_norm else None
         self.k_norm = RMSNorm(head_dim, style.qk_norm) if style.qk_norm and style.projects else None
 
@@ -51,13 +51,14 @@ class Attention(nnx.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """[T, D] gives [T, D], and the pool with this step's keys and values in it."""
         style, cache, tokens = self.style, self.cache, len(x)
-        table, writes = step.paging_of(cache)
-        qkv = self.qkv(x, step).reshape(tokens, cache.kv_heads, -1, cache.head_dim)
-        queries, kv = jnp.split(qkv, [qkv.shape[2] - len(style.projects)], axis=2)
-        q, gate = jnp.split(queries.reshape(tokens, style.heads, -1), [cache.head_dim], axis=2)  # [T, H, K] each
+        table, writes = step.paging[cache.window]
+        qkv = self.qkv(x, step)
+        queries, *kv = self.qkv.apart(qkv, step)
+        queries = queries.reshape(tokens, -1, cache.head_dim * (1 + style.gated))
+        q, gate = jnp.split(queries, [cache.head_dim], axis=2)  # [T, H, K] each
 
         if style.projects:
-            k, v = kv[:, :, 0], kv[:, :, -1]  # [T, G, K] each
+            k, v = (part.reshape(tokens, -1, cache.head_dim) for part in (kv[0], kv[-1]))  # [T, G, K] each
             k = rotation.apply(k if self.k_norm is None else self.k_norm(k))
             v = v if style.v_norm_eps is None else rms(v, style.v_norm_eps)
             pool = write_kv(pool, k.astype(qkv.dtype), v.astype(qkv.dtype), writes, backend=step.backend)

@@ -1,11 +1,11 @@
 """What a layer needs from the runner: its cache, and where in it this step's tokens are."""
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import jax
 
+from jaxserve.layers.split import Axis, Dim, Split
 from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention import RaggedBatch
 
@@ -18,19 +18,15 @@ class PagedCache:
     head_dim: int
     window: int | None = None
 
-    def shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
-        return (num_pages, 2, self.kv_heads, page_size, self.head_dim)
+    def dims(self, num_pages: int, page_size: int) -> tuple[Dim, ...]:
+        return (num_pages, 2, Axis("kv_heads", self.kv_heads), page_size, self.head_dim)
 
 
 @dataclasses.dataclass(frozen=True)
 class StateCache:
-    """A recurrent layer's float32 arrays, each with one entry of this shape for every request slot."""
+    """A recurrent layer's float32 arrays, each with one entry of these dimensions for every request slot."""
 
-    shapes: tuple[tuple[int, ...], ...]
-
-    @property
-    def bytes_per_slot(self) -> int:
-        return 4 * sum(map(math.prod, self.shapes))
+    entries: tuple[tuple[Dim, ...], ...]
 
 
 Cache = PagedCache | StateCache
@@ -41,13 +37,9 @@ class Paging(NamedTuple):
     writes: jax.Array  # [T] page * page_size + offset; -1 for padding
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StepContext:
     batch: RaggedBatch
-    paging: tuple[Paging, ...]  # in the order of `windows`
-    windows: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
-    backend: Backend = dataclasses.field(metadata={"static": True})
-
-    def paging_of(self, cache: PagedCache) -> Paging:
-        return self.paging[self.windows.index(cache.window)]
+    paging: dict[int | None, Paging]  # by window
+    backend: Backend
+    split: Split

@@ -11,6 +11,7 @@ from jaxserve.errors import StartupError
 from jaxserve.layers.cache import StateCache, StepContext
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.norm import NormStyle, RMSNorm
+from jaxserve.layers.split import WHOLE, Axis
 from jaxserve.layers.weight import Source, value, vector, weight
 from pallas_kernels.causal_conv import causal_conv
 from pallas_kernels.gated_delta import gated_delta
@@ -27,35 +28,41 @@ class DeltaSizes:
     taps: int
 
     @property
-    def channels(self) -> int:
+    def heads(self) -> Axis:
+        return Axis("heads", self.value_heads)
+
+    @property
+    def channels(self) -> tuple[Axis, Axis, Axis]:
         """All queries, all keys and all values."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+        keys = Axis("kv_heads", self.key_heads, self.key_dim)
+        return keys, keys, Axis("heads", self.value_heads, self.value_dim)
 
     @property
     def cache(self) -> StateCache:
-        return StateCache(((self.taps - 1, self.channels), (self.value_heads, self.key_dim, self.value_dim)))
+        return StateCache(((self.taps - 1, self.channels), (self.heads, self.key_dim, self.value_dim)))
 
 
 class GatedDelta(nnx.Module):
     def __init__(self, width: int, sizes: DeltaSizes, eps: float, dtype: DTypeLike) -> None:
-        heads, channels, values = sizes.value_heads, sizes.channels, sizes.value_heads * sizes.value_dim
-        if heads % sizes.key_heads:
-            raise StartupError(f"config.json has {heads} value heads, which {sizes.key_heads} key heads do not divide.")
-        self.cache, self.projected_width = sizes.cache, channels + values
-        self.qkv_z = Linear({"in_proj_qkv": channels, "in_proj_z": values}, width, ("heads", "embed"), dtype)
-        self.gates = Linear({"in_proj_a": heads, "in_proj_b": heads}, width, ("heads", "embed"), dtype)
-        taps = Source("conv1d.weight", (channels, 1, sizes.taps))
-        self.taps = weight((channels, sizes.taps), dtype, ("heads", None), taps)
-        self.a_log = vector("A_log", heads, jnp.float32, "heads")
-        self.dt_bias = vector("dt_bias", heads, jnp.float32, "heads")
+        heads, channels, values = sizes.heads, sizes.channels, sizes.channels[-1]
+        if heads.count % sizes.key_heads:
+            raise StartupError(
+                f"config.json has {heads.count} value heads, which {sizes.key_heads} key heads do not divide."
+            )
+        self.cache, self.projected_width = sizes.cache, WHOLE.width((*channels, values))
+        self.qkv_z = Linear({"in_proj_qkv": channels, "in_proj_z": values}, width, dtype)
+        self.gates = Linear({"in_proj_a": heads, "in_proj_b": heads}, width, dtype)
+        self.taps = weight(dtype, Source("conv1d.weight", (channels, 1, sizes.taps)))
+        self.a_log = vector("A_log", heads, jnp.float32)
+        self.dt_bias = vector("dt_bias", heads, jnp.float32)
         self.norm = RMSNorm(sizes.value_dim, NormStyle(eps))
-        self.out = Linear({"out_proj": width}, values, ("embed", "heads"), dtype)
+        self.out = Linear({"out_proj": width}, values, dtype)
 
     @jax.named_scope("gated_delta")
     def __call__(self, x: jax.Array, states: States, step: StepContext) -> tuple[jax.Array, States]:
         """[T, D] gives [T, D], and the states after this step's tokens."""
-        (recent, memory), taps, batch, backend = states, value(self.taps), step.batch, step.backend
-        qkv, z = jnp.split(self.qkv_z(x, step), [len(taps)], axis=1)
+        (recent, memory), taps, batch, backend = states, value(self.taps)[:, 0], step.batch, step.backend
+        qkv, z = self.qkv_z.apart(self.qkv_z(x, step), step)
         a, b = jnp.split(self.gates.unrounded(x, step), 2, axis=1)
         qkv, recent = causal_conv(qkv, taps, recent, batch, backend=backend)
         y, memory = gated_delta(qkv, a, b, value(self.a_log), value(self.dt_bias), memory, batch, backend=backend)

@@ -7,10 +7,12 @@ from jax.typing import DTypeLike
 
 from jaxserve.layers.cache import StepContext
 from jaxserve.layers.linear import Linear
-from jaxserve.layers.matrix import Matrix, Storage, Stored, row_block
-from jaxserve.layers.mlp import Activation, GatedMLP
-from jaxserve.layers.weight import Source, value
+from jaxserve.layers.matrix import Matrix, Storage, Stored
+from jaxserve.layers.mlp import GatedMLP
+from jaxserve.layers.split import Axis, Dim
+from jaxserve.layers.weight import EACH_EXPERT, Blocks, Source, value
 from pallas_kernels import moe
+from pallas_kernels.moe.experts import Activation
 
 
 class Experts(Stored):
@@ -20,30 +22,34 @@ class Experts(Stored):
     down: Matrix  # [E, D, F]
 
     def __init__(self, count: int, width: int, hidden: int, dtype: DTypeLike, activation: Activation = "silu") -> None:
-        self.count, self.width, self.hidden = count, width, hidden
+        self.stack, self.width, self.hidden = Axis("experts", count), width, Axis("expert_mlp", hidden)
         self.dtype, self.activation = jnp.dtype(dtype), activation
 
     def adopt(self, storage: Storage) -> None:
-        count, width, hidden = self.count, self.width, self.hidden
+        stack, width, hidden = self.stack, self.width, self.hidden
         if storage.has("gate_up_proj"):
-            gate_up = [Source("../gate_up_proj", (count, 2 * hidden, width))]
-            down = [Source("../down_proj", (count, width, hidden))]
+            gate_up = [Source("../gate_up_proj", (stack, (hidden, hidden), width))]
+            down = [Source("../down_proj", (stack, width, hidden))]
         else:
-            parts = ("gate_proj", "up_proj")
-            gate_up = [Source(f"../{at}.{part}.weight", (hidden, width)) for at in range(count) for part in parts]
-            down = [Source(f"../{at}.down_proj.weight", (width, hidden)) for at in range(count)]
+            gate_up = [
+                Source(f"../{EACH_EXPERT}.{part}_proj.weight", (stack, hidden, width)) for part in ("gate", "up")
+            ]
+            down = [Source(f"../{EACH_EXPERT}.down_proj.weight", (stack, width, hidden))]
 
-        def matrix(shape: tuple[int, ...], axes: tuple[str, ...], sources: list[Source]) -> Matrix:
-            is_fp8 = storage.is_fp8(sources[0].name.removeprefix("../"))
-            blocks = (storage.block, row_block(storage.block, [hidden, hidden])) if is_fp8 else None
-            return Matrix(shape, self.dtype, axes, sources, blocks=blocks)
+        def matrix(sources: list[Source]) -> Matrix:
+            is_fp8 = storage.is_fp8(sources[0].name.format(0).removeprefix("../"))
+            # The kernel takes one size of block for both matrices.
+            return Matrix(self.dtype, sources, Blocks(storage.block, (hidden, hidden), hidden) if is_fp8 else None)
 
-        self.gate_up = matrix((count, 2 * hidden, width), ("experts", "mlp", "embed"), gate_up)
-        self.down = matrix((count, width, hidden), ("experts", "embed", "mlp"), down)
+        self.gate_up, self.down = matrix(gate_up), matrix(down)
 
     @jax.named_scope("experts")
-    def __call__(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, step: StepContext) -> jax.Array:
-        """[T, D], with each token's [T, k] experts and their weights, gives [T, D] in float32."""
+    def partial(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, step: StepContext) -> jax.Array:
+        """[T, D], with each token's [T, k] experts and their weights, gives this device's [T, D] term in float32."""
+        split, blocks = step.split, self.gate_up.blocks or self.down.blocks
+        if split.cuts(self.stack):
+            held, own = split.width(self.stack), chosen - split.first(self.stack)
+            chosen = jnp.where((own >= 0) & (own < held), own, held)
         gate_up, down = (
             moe.Experts(value(matrix.weight), None if matrix.scales is None else value(matrix.scales))
             for matrix in (self.gate_up, self.down)
@@ -56,7 +62,8 @@ class Experts(Stored):
             down,
             step.batch.query_starts[-1],
             activation=self.activation,
-            block=self.gate_up.block or self.down.block,
+            block=blocks.own(split) if blocks else None,
+            partial=split.cuts(self.stack),
             backend=step.backend,
         )
 
@@ -66,8 +73,10 @@ class SparseMLP(nnx.Module):
 
     def __init__(self, experts: Experts, top_k: int, *, renormalize: bool, shared_hidden: int = 0) -> None:
         width, dtype = experts.width, experts.dtype
-        gates = {"gate": experts.count} | ({"shared_expert_gate": 1} if shared_hidden else {})
-        self.router = Linear(gates, width, (None, "embed"), dtype)
+        gates: dict[str, Dim] = {"gate": experts.stack.count}
+        if shared_hidden:
+            gates["shared_expert_gate"] = 1
+        self.router = Linear(gates, width, dtype)
         self.experts = experts
         self.shared_expert = GatedMLP(width, shared_hidden, dtype) if shared_hidden else None
         self.top_k, self.renormalize = top_k, renormalize
@@ -75,8 +84,9 @@ class SparseMLP(nnx.Module):
     @jax.named_scope("moe")
     def __call__(self, x: jax.Array, step: StepContext) -> jax.Array:
         """[T, D] gives [T, D]."""
-        logits, shared_gate = jnp.split(self.router.unrounded(x, step), [self.experts.count], axis=1)
-        y = self.experts(x, *moe.route(logits, self.top_k, renormalize=self.renormalize, backend=step.backend), step)
+        logits, *shared_gate = self.router.apart(self.router.unrounded(x, step), step)
+        chosen, weights = moe.route(logits, self.top_k, renormalize=self.renormalize, backend=step.backend)
+        y = self.experts.partial(x, chosen, weights, step)
         if self.shared_expert is not None:
-            y += jax.nn.sigmoid(shared_gate) * self.shared_expert(x, step)
-        return y
+            y += jax.nn.sigmoid(shared_gate[0]) * self.shared_expert.partial(x, step)
+        return step.split.sum(y.astype(self.experts.dtype))

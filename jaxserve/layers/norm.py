@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxserve.layers.weight import value, weight
+from jaxserve.layers.weight import value, vector
 
 
 def rms(x: jax.Array, eps: float) -> jax.Array:
@@ -21,7 +21,7 @@ class NormStyle:
 
 class RMSNorm(nnx.Module):
     def __init__(self, width: int, style: NormStyle) -> None:
-        self.weight = weight((width,), jnp.float32, (None,))  # Some are stored so, and all are small.
+        self.weight = vector("weight", width, jnp.float32)  # Some are stored so, and all are small.
         self.style = style
 
     def __call__(self, x: jax.Array) -> jax.Array:

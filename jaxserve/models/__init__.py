@@ -7,8 +7,10 @@ import jax.numpy as jnp
 
 from jaxserve.checkpoints.tensors import TensorInfo
 from jaxserve.errors import StartupError, did_you_mean
+from jaxserve.layers.split import WHOLE, Split
 from jaxserve.models import gemma4, llama, qwen3, qwen3_5
 from jaxserve.models.base import CausalLM
+from jaxserve.models.dividing import divide
 from jaxserve.models.settings import Settings
 from jaxserve.models.storage import adopt_storage
 
@@ -29,6 +31,7 @@ def build_model(
     dtype: str = "auto",
     layout: Mapping[str, TensorInfo] | None = None,
     overrides: Mapping[str, Any] | None = None,
+    split: Split = WHOLE,
 ) -> CausalLM:
     """The model that a `config.json` describes, with shapes in place of its weights.
 
@@ -55,4 +58,5 @@ def build_model(
         if key not in settings.consulted:
             hint = did_you_mean(key, settings.consulted)
             raise StartupError(f"--hf-overrides sets {key}, which this model does not use.{hint}")
+    divide(model, split)
     return model

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxserve.layers.cache import Cache, StepContext
 from jaxserve.layers.linear import Embedding
 from jaxserve.layers.norm import RMSNorm
+from jaxserve.layers.split import WHOLE
 from jaxserve.models.settings import Settings
 
 
@@ -32,7 +33,7 @@ class CausalLM(nnx.Module):
     skipped: tuple[tuple[str, str], ...] = ()  # globs of tensors that have no place here, each with its reason
 
     def __init__(self, settings: Settings, model: Backbone, dtype: jnp.dtype, *, tied_by_default: bool = False) -> None:
-        self.dtype = dtype
+        self.dtype, self.split = dtype, WHOLE
         self.vocab_size, self.hidden_size = settings.size("vocab_size"), settings.size("hidden_size")
         self.model = model
         tied = settings.optional("tie_word_embeddings", bool, tied_by_default)
@@ -48,7 +49,7 @@ class CausalLM(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[S, D] gives [S, V] in float32."""
-        return (self.model.embed_tokens if self.lm_head is None else self.lm_head).logits(hidden)
+        return (self.model.embed_tokens if self.lm_head is None else self.lm_head).logits(hidden, self.split)
 
 
 def widest_activation(settings: Settings, attention_width: int, experts_per_token: int = 0) -> int:

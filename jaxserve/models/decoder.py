@@ -68,4 +68,4 @@ class Decoder(CausalLM):
         )
 
     def embed(self, tokens: jax.Array, positions: jax.Array, step: StepContext) -> tuple[jax.Array, Rotation]:
-        return self.model.embed_tokens.look_up(tokens), self.rotary.at(positions)
+        return self.model.embed_tokens.look_up(tokens, step.split), self.rotary.at(positions)

@@ -40,7 +40,7 @@ class Router(nnx.Module):
     def __init__(self, settings: Settings, dtype: jnp.dtype) -> None:
         width, count = settings.size("hidden_size"), settings.size("num_experts")
         self.scale = vector("scale", width, jnp.float32)
-        self.scores = Linear({"proj": count}, width, (None, "embed"), dtype)
+        self.scores = Linear({"proj": count}, width, dtype)
         self.per_expert_scale = vector("per_expert_scale", count, jnp.float32)
         self.top_k, self.eps = settings.size("top_k_experts"), _norm_style(settings).eps
 
@@ -73,19 +73,22 @@ class Layer(nnx.Module):
             self.pre_feedforward_layernorm_2 = RMSNorm(width, style)
             self.post_feedforward_layernorm_2 = RMSNorm(width, style)
         if input_width := _layer_input_width(settings):
-            self.input_gate = Linear({"per_layer_input_gate": input_width}, width, (None, "embed"), dtype)
-            self.input_out = Linear({"per_layer_projection": width}, input_width, ("embed", None), dtype)
+            self.input_gate = Linear({"per_layer_input_gate": input_width}, width, dtype)
+            self.input_out = Linear({"per_layer_projection": width}, input_width, dtype)
             self.post_per_layer_input_norm = RMSNorm(width, style)
 
     def __call__(self, stream: Stream, pool: jax.Array, shared: Shared, step: StepContext) -> tuple[Stream, jax.Array]:
         x = stream.x
         attended, pool = self.self_attn(self.input_layernorm(x), pool, shared.rotations[self.kind], step)
         x += self.post_attention_layernorm(attended)
-        fed = self.mlp(self.pre_feedforward_layernorm(x), step)
+        fed = self.mlp.partial(self.pre_feedforward_layernorm(x), step)
         if self.has_experts:
             chosen, weights = self.router(x, step)
-            routed = self.experts(self.pre_feedforward_layernorm_2(x), chosen, weights, step)
+            routed = self.experts.partial(self.pre_feedforward_layernorm_2(x), chosen, weights, step)
+            fed, routed = step.split.sum(jnp.stack([fed, routed.astype(fed.dtype)]))
             fed = self.post_feedforward_layernorm_1(fed) + self.post_feedforward_layernorm_2(routed)
+        else:
+            fed = step.split.sum(fed)
         x += self.post_feedforward_layernorm(fed)
         if shared.layer_inputs is not None:
             gated = jax.nn.gelu(self.input_gate.unrounded(x, step)) * shared.layer_inputs[:, stream.depth]
@@ -102,12 +105,12 @@ class GemmaBackbone(Backbone):
             settings.expect("vocab_size_per_layer_input", vocab)
             all_inputs = len(layers) * self.input_width
             self.embed_tokens_per_layer = Embedding(vocab, all_inputs, dtype)
-            self.to_inputs = Linear({"per_layer_model_projection": all_inputs}, width, (None, "embed"), dtype)
+            self.to_inputs = Linear({"per_layer_model_projection": all_inputs}, width, dtype)
             self.per_layer_projection_norm = RMSNorm(self.input_width, style)
 
     def layer_inputs(self, tokens: jax.Array, x: jax.Array, step: StepContext) -> jax.Array:
         shape = (len(tokens), -1, self.input_width)
-        looked_up = self.embed_tokens_per_layer.look_up(tokens).reshape(shape) * math.sqrt(self.input_width)
+        looked_up = self.embed_tokens_per_layer.look_up(tokens, step.split).reshape(shape) * math.sqrt(self.input_width)
         projected = self.to_inputs.unrounded(x, step).reshape(shape) / math.sqrt(x.shape[1])
         return (looked_up + self.per_layer_projection_norm(projected)) / math.sqrt(2)
 
@@ -145,7 +148,7 @@ class Gemma4(CausalLM):
         )
 
     def embed(self, tokens: jax.Array, positions: jax.Array, step: StepContext) -> tuple[Stream, Shared]:
-        x = self.model.embed_tokens.look_up(tokens) * math.sqrt(self.hidden_size)
+        x = self.model.embed_tokens.look_up(tokens, step.split) * math.sqrt(self.hidden_size)
         layer_inputs = self.model.layer_inputs(tokens, x, step) if self.model.input_width else None
         return Stream(x, jnp.int32(0)), Shared(
             {kind: rotary.at(positions) for kind, rotary in self.rotaries}, layer_inputs

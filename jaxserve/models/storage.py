@@ -9,9 +9,9 @@ from jaxserve.checkpoints.tensors import FP8, TensorInfo
 from jaxserve.errors import StartupError
 from jaxserve.layers.attention import Attention
 from jaxserve.layers.gated_delta import GatedDelta
-from jaxserve.layers.matrix import Block, Matrix, Storage, Stored
+from jaxserve.layers.matrix import Matrix, Storage, Stored
 from jaxserve.layers.moe import Experts
-from jaxserve.layers.weight import Source, Weight
+from jaxserve.layers.weight import Block, Source, Weight
 from jaxserve.models.base import CausalLM
 
 Node = TypeVar("Node")
@@ -29,7 +29,7 @@ def operations_of(model: CausalLM) -> list[str]:
     """The kernels that the model calls."""
     modules = [module for _, module in _find(model, nnx.Module)]
     kinds = {"attention": Attention, "gated_delta": GatedDelta, "moe": Experts}
-    has_fp8 = any(isinstance(module, Matrix) and module.block for module in modules)
+    has_fp8 = any(isinstance(module, Matrix) and module.blocks for module in modules)
     return [name for name, kind in kinds.items() if any(isinstance(m, kind) for m in modules)] + ["fp8"] * has_fp8
 
 

@@ -1,18 +1,24 @@
-"""Starts JAX on the right device, or says why it cannot."""
+"""Starts JAX on the right devices, or says why it cannot."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import logging
 import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
 from jax._src import xla_bridge
+from jax._src.lib import xla_client
 
+from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
+from jaxserve.layers.split import MESH_AXIS
+from jaxserve.runner.hosts import Hosts
 from pallas_kernels.backend import Backend
 
 logger = logging.getLogger(__name__)
@@ -33,12 +39,45 @@ class Device:
     backend: Backend
 
 
-def open_device(kernels: str, memory_utilization: float) -> Device:
-    device = _start_jax(memory_utilization)
+def open_devices(config: EngineConfig, hosts: Hosts) -> tuple[Device, jax.sharding.Mesh]:
+    """The mesh, and a description that holds for each device in it."""
+    per_host = config.tensor_parallel_size // hosts.count
+    if hosts.count > 1:
+        if xla_bridge.backends_are_initialized():
+            raise StartupError("--nnodes cannot apply, because JAX has already started in this process.")
+        hosts.meet(per_host)
+    device = _start_jax(config.gpu_memory_utilization)
     is_gpu = device.platform == "gpu"
-    memory = _gpu_memory(device, memory_utilization) if is_gpu else _host_memory()
+    mesh = jax.sharding.Mesh(_take_devices(config.tensor_parallel_size, is_gpu, hosts.count), (MESH_AXIS,))
+    if is_gpu:
+        memory = min(_gpu_memory(each, config.gpu_memory_utilization) for each in mesh.local_devices)
+    else:
+        memory = _host_memory() // per_host
     _keep_compiled_programs()
-    return Device(device.device_kind, is_gpu, memory, _backend(kernels, device))
+    return Device(device.device_kind, is_gpu, min(hosts.gather(memory)), _backend(config.kernels, device)), mesh
+
+
+def _take_devices(count: int, is_gpu: bool, hosts: int) -> list[jax.Device]:
+    devices = jax.devices()
+    if len(devices) < count and not is_gpu and hosts == 1:
+        return _cpu_devices(count)
+    if len(devices) < count:
+        raise StartupError(
+            f"--tensor-parallel-size {count} needs {count} GPUs, but JAX sees {len(devices)}. "
+            "Check CUDA_VISIBLE_DEVICES, or add hosts with --nnodes."
+        )
+    if len(kinds := {device.device_kind for device in devices[:count]}) > 1:
+        raise StartupError(
+            f"The GPUs must be of one kind, not {' and '.join(sorted(kinds))}. Choose them with CUDA_VISIBLE_DEVICES."
+        )
+    return devices[:count]
+
+
+@functools.cache
+def _cpu_devices(count: int) -> list[jax.Device]:
+    """From a client of their own: JAX fixes its count of CPU devices as it starts, and spare ones cost speed."""
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return client.devices()
 
 
 def _start_jax(memory_utilization: float) -> jax.Device:
@@ -57,7 +96,7 @@ def _start_jax(memory_utilization: float) -> jax.Device:
 
     jax_logger.addFilter(hold_back)
     try:
-        device = jax.devices()[0]
+        device = jax.local_devices()[0]
     except (RuntimeError, AssertionError) as error:
         complaints.append(str(error))
         device = None
@@ -112,7 +151,13 @@ def _gpu_memory(device: jax.Device, utilization: float) -> int:
         raise StartupError("JAX does not report this GPU's memory. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
     share = float(os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(_MEMORY_FRACTION, 0.75))
     if utilization > share:
-        logger.warning("JAX has already started with %g of the GPU's memory, so %g cannot apply.", share, utilization)
+        problem = f"JAX has already started with {share:g} of the GPU's memory"
+        if utilization != EngineConfig.gpu_memory_utilization:
+            raise StartupError(
+                f"gpu_memory_utilization={utilization:g} cannot apply, because {problem}. "
+                f"Lower it, or set {_MEMORY_FRACTION}={utilization:g} before JAX starts."
+            )
+        logger.warning("%s, so the engine keeps within that.", problem)
     limit = stats["bytes_limit"]
     # Rounding keeps the pools' shapes, and so the cached programs, the same from one start to the next.
     return min(int(limit * utilization / share), limit - stats["bytes_in_use"]) >> 26 << 26

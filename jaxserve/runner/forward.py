@@ -7,7 +7,9 @@ import jax.numpy as jnp
 
 from jaxserve.engine.plan import ON_DEVICE, Capacity
 from jaxserve.layers.cache import Cache, Paging, StateCache, StepContext
+from jaxserve.layers.split import Split
 from jaxserve.models.base import CausalLM
+from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.shapes import row_capacity
 from jaxserve.runner.upload import Rows, UploadLayout
 from pallas_kernels.backend import Backend
@@ -27,28 +29,32 @@ class CacheState(NamedTuple):
     tables: SlotTables
 
     @classmethod
-    def empty(cls, model: CausalLM, capacity: Capacity, backend: Backend) -> "CacheState":
+    def placeholders(cls, model: CausalLM, capacity: Capacity, backend: Backend, shapes: Placeholders) -> "CacheState":
         dtype = pool_dtype(model.dtype, backend)
         num_pages = {pool.window: pool.num_pages for pool in capacity.pools}
         table = (capacity.max_num_seqs, -(-capacity.max_model_len // capacity.page_size))
 
-        def allocate(cache: Cache) -> Any:
+        def pool(cache: Cache) -> Any:
             if isinstance(cache, StateCache):
-                return tuple(jnp.zeros((capacity.max_num_seqs, *shape), jnp.float32) for shape in cache.shapes)
-            return jnp.zeros(cache.shape(num_pages[cache.window], capacity.page_size), dtype)
+                return tuple(shapes.array(capacity.max_num_seqs, *dims, dtype=jnp.float32) for dims in cache.entries)
+            return shapes.array(*cache.dims(num_pages[cache.window], capacity.page_size), dtype=dtype)
 
         return cls(
-            [allocate(cache) for cache in model.caches],
-            SlotTables([jnp.zeros(table, jnp.int32) for _ in capacity.pools], jnp.zeros(table[0], jnp.int32)),
+            [pool(cache) for cache in model.caches],
+            SlotTables([shapes.array(*table) for _ in capacity.pools], shapes.array(table[0])),
         )
 
 
 class Begun(NamedTuple):
     x: Any  # the stream that enters the first layer
     shared: Any  # what every layer is given, such as rotary angles
-    step: StepContext  # holds the updated page tables
-    lengths: jax.Array  # [R], updated
+    batch: RaggedBatch
+    writes: list[jax.Array]  # for each kind of layer, as in `Paging`
     rows: Rows
+
+    def context(self, tables: list[jax.Array], capacity: Capacity, backend: Backend, split: Split) -> StepContext:
+        paging = {pool.window: Paging(*pair) for pool, *pair in zip(capacity.pools, tables, self.writes, strict=True)}
+        return StepContext(self.batch, paging, backend, split)
 
 
 class Forwarded(NamedTuple):
@@ -68,7 +74,7 @@ def begin(
     layout: UploadLayout,
     capacity: Capacity,
     backend: Backend,
-) -> Begun:
+) -> tuple[SlotTables, Begun]:
     tokens, rows, new_pages = layout.unpack(packed)
     slots, counts, nowhere = rows.column("slot"), rows.column("count"), capacity.max_num_seqs
     starts = jnp.where(rows.column("start") == ON_DEVICE, tables.lengths[slots], rows.column("start"))
@@ -81,24 +87,25 @@ def begin(
     positions = jnp.where(live, starts[row] + index - query_starts[row], 0)
     tokens = jnp.where(tokens == ON_DEVICE, last_tokens[slots[row]], tokens)
 
-    paging = []
+    page_tables, writes = [], []
     pool_of, slot_of, entry_of, page_of = new_pages.T
     for number, table in enumerate(tables.pages):
         table = table.at[jnp.where(pool_of == number, slot_of, nowhere), entry_of].set(page_of, mode="drop")
         pages = table[slots[row], positions // capacity.page_size]
-        paging.append(Paging(table, jnp.where(live, pages * capacity.page_size + positions % capacity.page_size, -1)))
+        page_tables.append(table)
+        writes.append(jnp.where(live, pages * capacity.page_size + positions % capacity.page_size, -1))
 
-    windows = tuple(pool.window for pool in capacity.pools)
-    step = StepContext(RaggedBatch(query_starts, lengths, slots), tuple(paging), windows, backend)
+    begun = Begun(None, None, RaggedBatch(query_starts, lengths, slots), writes, rows)
+    x, shared = model.embed(tokens, positions, begun.context(page_tables, capacity, backend, model.split))
     all_lengths = tables.lengths.at[jnp.where(counts > 0, slots, nowhere)].set(lengths, mode="drop")
-    return Begun(*model.embed(tokens, positions, step), step, all_lengths, rows)
+    return SlotTables(page_tables, all_lengths), begun._replace(x=x, shared=shared)
 
 
-def end(model: CausalLM, x: Any, batch: RaggedBatch, rows: Rows, capacity: Capacity) -> Forwarded:
+def end(model: CausalLM, begun: Begun, capacity: Capacity) -> Forwarded:
     def padded(array: jax.Array) -> jax.Array:
         spare = row_capacity(capacity.max_num_seqs) - len(array)
         return jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1))
 
-    hidden = model.final_hidden(x)
+    hidden, batch, rows = model.final_hidden(begun.x), begun.batch, begun.rows
     last_hidden = hidden[jnp.maximum(batch.query_starts[1:] - 1, 0)]
     return Forwarded(hidden, padded(last_hidden), Rows(padded(rows.table)), padded(batch.kv_lengths))

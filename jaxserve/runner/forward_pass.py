@@ -15,11 +15,14 @@ from jaxserve.engine.plan import Capacity
 from jaxserve.models.base import CausalLM
 from jaxserve.runner import forward
 from jaxserve.runner.forward import Begun, CacheState, Forwarded, SlotTables
-from jaxserve.runner.program import Placeholders, Program
+from jaxserve.runner.placement import Placeholders
+from jaxserve.runner.program import Program
 from jaxserve.runner.upload import UploadLayout
 from pallas_kernels.backend import Backend
 
 Weights = list[jax.Array]  # The model's leaves. Walking the module on every call would cost more than a step.
+# XLA takes pools that fill the card for a shortage, and would spend seconds looking for values to recompute.
+WITH_POOLS = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class ForwardPass:
@@ -33,71 +36,73 @@ class ForwardPass:
         *,
         one_program: bool,
     ) -> None:
-        model = shapes.like(model)
-        weights, structure = jax.tree.flatten(model)
-        cache = shapes.like(jax.eval_shape(lambda: CacheState.empty(model, capacity, backend)))
+        weights, structure = shapes.weights(model), jax.tree.structure(model)
+        self.cache = cache = CacheState.placeholders(model, capacity, backend, shapes)
         layouts = {UploadLayout.of(size, capacity).size: UploadLayout.of(size, capacity) for size in sizes}
 
         def inputs(size: int) -> tuple[Any, Any]:
             return shapes.array(capacity.max_num_seqs), shapes.array(UploadLayout.of(size, capacity).size)
 
-        @functools.partial(jax.jit, donate_argnums=1)
-        def begin(weights: Weights, tables: SlotTables, last_tokens: jax.Array, packed: jax.Array) -> Begun:
+        @jax.jit
+        def begin(
+            tables: SlotTables, weights: Weights, last_tokens: jax.Array, packed: jax.Array
+        ) -> tuple[SlotTables, Begun]:
             loaded = jax.tree.unflatten(structure, weights)
             return forward.begin(loaded, tables, last_tokens, packed, layouts[len(packed)], capacity, backend)
 
         @jax.jit
-        def end(weights: Weights, *outputs: Any) -> Forwarded:
-            x, batch, rows = outputs
-            return forward.end(jax.tree.unflatten(structure, weights), x, batch, rows, capacity)
+        def end(weights: Weights, begun: Begun) -> Forwarded:
+            return forward.end(jax.tree.unflatten(structure, weights), begun, capacity)
 
         @functools.cache
         def begun(size: int) -> Begun:
-            return shapes.like(begin.eval_shape(weights, cache.tables, *inputs(size)))
+            return shapes.copied(self._begin.trace(size).out_info[1])
 
         def layer_program(structure: Any, weights: tuple[Any, ...], pool: Any) -> Program:
-            @functools.partial(jax.jit, donate_argnums=2)
-            def layer(weights: Weights, *arguments: Any) -> tuple[Any, Any]:
-                return jax.tree.unflatten(structure, weights)(*arguments)
+            @jax.jit
+            def layer(pool: Any, weights: Weights, tables: list[jax.Array], begun: Begun) -> tuple[Any, Any]:
+                step = begun.context(tables, capacity, backend, shapes.split)
+                x, pool = jax.tree.unflatten(structure, weights)(begun.x, pool, begun.shared, step)
+                return pool, x
 
-            return Program(layer, sizes, lambda n: (list(weights), begun(n).x, pool, begun(n).shared, begun(n).step))
+            return Program(layer, sizes, lambda n: (pool, list(weights), cache.tables.pages, begun(n)), updates=True)
 
-        self._begin = Program(begin, sizes, lambda n: (weights, cache.tables, *inputs(n)))
-        self._end = Program(end, sizes, lambda n: (weights, begun(n).x, begun(n).step.batch, begun(n).rows))
+        self._begin = Program(begin, sizes, lambda n: (cache.tables, weights, *inputs(n)), updates=True)
+        self._end = Program(end, sizes, lambda n: (weights, begun(n)))
         self._layers: list[tuple[Program, list[int], int]] = []  # each with the places of its weights and its pool
-        place = {id(leaf): at for at, leaf in enumerate(weights)}
+        place = {id(leaf): at for at, leaf in enumerate(jax.tree.leaves(model))}
         program_of_kind = functools.cache(layer_program)
         for layer, at in zip(model.model.layers, model.cache_of_layer, strict=True):
             leaves, layer_structure = jax.tree.flatten(layer)
-            program = program_of_kind(layer_structure, tuple(leaves), cache.pools[at])
+            program = program_of_kind(layer_structure, tuple(shapes.weights(layer)), cache.pools[at])
             self._layers.append((program, [place[id(leaf)] for leaf in leaves], at))
 
-        # XLA takes pools that fill the card for a shortage, and would spend seconds looking for values to recompute.
-        options = {"xla_disable_hlo_passes": "rematerialization"}
-        traced = functools.partial(self._run, lambda program: program.function)
-        whole = jax.jit(traced, donate_argnums=1, compiler_options=options)
-        self.whole = Program(whole, sizes, lambda n: (weights, cache, *inputs(n))) if one_program else None
+        def forward_pass(*arguments: Any) -> tuple[CacheState, Forwarded]:
+            return self._run(lambda program: program.function, *arguments)
+
+        whole = Program(forward_pass, sizes, lambda n: (cache, weights, *inputs(n)), updates=True, options=WITH_POOLS)
+        self.whole = whole if one_program else None
         parts = dict.fromkeys([self._begin, *(program for program, *_ in self._layers), self._end])
         self.programs = [self.whole] if self.whole else list(parts)
 
     def __call__(
-        self, size: int, weights: Weights, cache: CacheState, last_tokens: jax.Array, packed: Any
+        self, size: int, cache: CacheState, weights: Weights, last_tokens: jax.Array, packed: Any
     ) -> tuple[CacheState, Forwarded]:
         if self.whole:
-            return self.whole[size](weights, cache, last_tokens, packed)
-        return self._run(lambda program: program[size], weights, cache, last_tokens, packed)
+            return self.whole[size](cache, weights, last_tokens, packed)
+        return self._run(lambda program: program[size], cache, weights, last_tokens, packed)
 
     def _run(
         self,
         callable_of: Callable[[Program], Any],
-        weights: Weights,
         cache: CacheState,
+        weights: Weights,
         last_tokens: jax.Array,
         packed: Any,
     ) -> tuple[CacheState, Forwarded]:
-        x, shared, step, lengths, rows = callable_of(self._begin)(weights, cache.tables, last_tokens, packed)
+        tables, begun = callable_of(self._begin)(cache.tables, weights, last_tokens, packed)
         pools = list(cache.pools)
         for program, places, at in self._layers:
-            x, pools[at] = callable_of(program)([weights[place] for place in places], x, pools[at], shared, step)
-        tables = SlotTables([table for table, _ in step.paging], lengths)
-        return CacheState(pools, tables), callable_of(self._end)(weights, x, step.batch, rows)
+            pools[at], x = callable_of(program)(pools[at], [weights[place] for place in places], tables.pages, begun)
+            begun = begun._replace(x=x)
+        return CacheState(pools, tables), callable_of(self._end)(weights, begun)

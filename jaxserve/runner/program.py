@@ -1,45 +1,54 @@
-"""A jitted function that is compiled ahead of time, once for each size on a ladder."""
+"""A function that runs on every device's own part of its arguments, compiled once for each size on a ladder."""
 
 import concurrent.futures
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import psutil
 from tqdm import tqdm
 
 
 @dataclasses.dataclass(eq=False)
 class Program:
-    """`program[size]` is the executable for that size, compiled on first need."""
+    """`program[size]` is the executable for that size, compiled on first need.
 
-    function: Any  # jitted
+    With `updates`, the first argument is donated, and the function returns it first and one more value after it.
+    Whatever else it returns is the same on every device.
+    """
+
+    function: Callable[..., Any]
     sizes: tuple[int, ...]
-    arguments: Callable[[int], tuple[Any, ...]]  # their shapes at a size; a call leaves the static ones out
+    arguments: Callable[[int], tuple[Any, ...]]  # their placeholders at a size
+    updates: bool = False
+    sized: bool = False  # The function takes `size` as a keyword.
+    options: dict[str, Any] | None = None  # for the compiler
     compiled: dict[int, jax.stages.Compiled] = dataclasses.field(default_factory=dict)
 
+    def trace(self, size: int) -> jax.stages.Traced:
+        arguments, function = self.arguments(size), self.function
+        if self.sized:
+            function = functools.wraps(function)(functools.partial(function, size=size))
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, arguments)
+        mesh = jax.tree.leaves(shardings)[0].mesh
+        results: Any = jax.NamedSharding(mesh, jax.P())
+        results = (shardings[0], results) if self.updates else results
+        if mesh.size > 1:
+            inputs, outputs = jax.tree.map(lambda sharding: sharding.spec, (shardings, results))
+            function = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        donated = (0,) if self.updates else ()
+        jitted = jax.jit(function, donate_argnums=donated, out_shardings=results, compiler_options=self.options)
+        return jitted.trace(*arguments)
+
     def lower(self, size: int) -> jax.stages.Lowered:
-        return self.function.lower(*self.arguments(size))
+        return self.trace(size).lower()
 
     def __getitem__(self, size: int) -> jax.stages.Compiled:
         if size not in self.compiled:
             self.compiled[size] = self.lower(size).compile()
         return self.compiled[size]
-
-
-@dataclasses.dataclass(frozen=True)
-class Placeholders:
-    """Makes arguments that have a shape and no data. `sharding` may name a GPU that is not here."""
-
-    sharding: jax.sharding.Sharding | None = None
-
-    def array(self, *shape: int, dtype: Any = jnp.int32) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self.sharding)
-
-    def like(self, tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: self.array(*leaf.shape, dtype=leaf.dtype), tree)
 
 
 def compile_all(programs: Sequence[Program]) -> None:

@@ -11,7 +11,8 @@ from jaxserve.models.base import CausalLM
 from jaxserve.runner import sampling
 from jaxserve.runner.device import Device
 from jaxserve.runner.forward_pass import ForwardPass, Weights
-from jaxserve.runner.program import Placeholders, Program
+from jaxserve.runner.placement import Placeholders
+from jaxserve.runner.program import Program
 from jaxserve.runner.shapes import SCORING_ROWS, ladders, row_capacity
 from jaxserve.runner.upload import ROW_WIDTH, Rows
 
@@ -34,18 +35,16 @@ class Programs:
         def rows(count: int) -> Rows:
             return Rows(shapes.array(count, ROW_WIDTH))
 
-        weights, structure = jax.tree.flatten(shapes.like(model))
+        weights, structure = shapes.weights(model), jax.tree.structure(model)
         vocab, most_rows, ints = model.vocab_size, row_capacity(capacity.max_num_seqs), shapes.array
-        sampler = shapes.like(jax.eval_shape(lambda: sampling.SamplerState.empty(capacity.max_num_seqs, vocab)))
+        self.sampler = sampler = sampling.SamplerState.placeholders(capacity.max_num_seqs, vocab, shapes)
         bits_per_pass = 4 if device.is_gpu else 1  # A GPU's passes are bound by memory, a CPU's by arithmetic.
         alternatives = min(max_logprobs, vocab)
 
-        @functools.partial(jax.jit, static_argnums=0)
-        def head(size: int, weights: Weights, *padded: Any) -> tuple[jax.Array, Rows, jax.Array]:
+        def head(weights: Weights, *padded: Any, size: int) -> tuple[jax.Array, Rows, jax.Array]:
             last_hidden, rows, positions = jax.tree.map(lambda array: array[:size], padded)
             return jax.tree.unflatten(structure, weights).logits(last_hidden), rows, positions
 
-        @jax.jit
         def pick_for_scoring(hidden: jax.Array, indices: jax.Array) -> jax.Array:
             return jnp.pad(hidden[indices], [(0, most_rows - SCORING_ROWS), (0, 0)])
 
@@ -54,26 +53,27 @@ class Programs:
         one_program = device.is_gpu or device.backend.name != "xla"  # Interpreting rehearses what a GPU would run.
         self.forward = ForwardPass(model, capacity, device.backend, by_tokens, shapes, one_program=one_program)
         self.pick_for_scoring = Program(pick_for_scoring, by_tokens, lambda n: (hidden(n), ints(SCORING_ROWS)))
-        self.head = Program(head, by_rows, lambda n: (n, weights, hidden(most_rows), rows(most_rows), ints(most_rows)))
+        self.head = Program(
+            head, by_rows, lambda _: (weights, hidden(most_rows), rows(most_rows), ints(most_rows)), sized=True
+        )
         self.install = Program(
-            jax.jit(sampling.install, donate_argnums=0),
+            sampling.install,
             (1,),
             lambda _: (sampler, ints(), ints(vocab), shapes.array(vocab, dtype=jnp.float32)),
+            updates=True,
         )
-        self.forbid = Program(jax.jit(sampling.forbid), by_rows, lambda n: (logits(n), bits(n)))
-        self.adjust = Program(
-            jax.jit(sampling.adjust), by_rows, lambda n: (logits(n), rows(n), sampler, bits(n), ints(n))
-        )
+        self.forbid = Program(sampling.forbid, by_rows, lambda n: (logits(n), bits(n)))
+        self.adjust = Program(sampling.adjust, by_rows, lambda n: (logits(n), rows(n), sampler, bits(n), ints(n)))
         self.keep_top_k, self.keep_top_p = (
-            Program(jax.jit(stage, static_argnums=2), by_rows, lambda n: (logits(n), rows(n), bits_per_pass))
+            Program(functools.partial(stage, bits_per_pass=bits_per_pass), by_rows, lambda n: (logits(n), rows(n)))
             for stage in (sampling.keep_top_k, sampling.keep_top_p)
         )
-        self.add_noise = Program(jax.jit(sampling.add_noise), by_rows, lambda n: (logits(n), rows(n), ints(n)))
+        self.add_noise = Program(sampling.add_noise, by_rows, lambda n: (logits(n), rows(n), ints(n)))
         self.choose = Program(
-            jax.jit(sampling.choose, donate_argnums=0), by_rows, lambda n: (sampler, logits(n), logits(n), rows(n))
+            sampling.choose, by_rows, lambda n: (sampler, logits(n), logits(n), rows(n)), updates=True
         )
         self.score = Program(
-            jax.jit(sampling.score, static_argnums=2), by_rows, lambda n: (logits(n), ints(n), alternatives)
+            functools.partial(sampling.score, alternatives=alternatives), by_rows, lambda n: (logits(n), ints(n))
         )
 
     def all(self) -> list[Program]:

@@ -8,12 +8,11 @@ import numpy as np
 from jaxserve.engine.guide import Constraint
 from jaxserve.engine.plan import Admission, Capacity, Plan, Result, Scores
 from jaxserve.models.base import CausalLM
-from jaxserve.runner.forward import CacheState, Forwarded
+from jaxserve.runner.forward import Forwarded
+from jaxserve.runner.placement import zeros
 from jaxserve.runner.programs import Programs
-from jaxserve.runner.sampling import SamplerState
 from jaxserve.runner.shapes import SCORING_ROWS
 from jaxserve.runner.upload import SETTINGS, UploadLayout, settings_record
-from pallas_kernels.backend import Backend
 
 
 class _CompileCounter:
@@ -31,13 +30,13 @@ _compiles = _CompileCounter()
 
 
 class DeviceRunner:
-    def __init__(self, model: CausalLM, capacity: Capacity, backend: Backend, programs: Programs) -> None:
+    def __init__(self, model: CausalLM, capacity: Capacity, programs: Programs) -> None:
         self._weights = jax.tree.leaves(model)
-        self._vocab_size = model.vocab_size
+        self.vocab_size = model.vocab_size
         self._capacity = capacity
         self._programs = programs
-        self.cache = CacheState.empty(model, capacity, backend)
-        self._sampler = SamplerState.empty(capacity.max_num_seqs, model.vocab_size)
+        self.cache = zeros(programs.forward.cache)
+        self._sampler = zeros(programs.sampler)
         self._settings = np.zeros(capacity.max_num_seqs, SETTINGS)  # by slot
         self._forwarded: Forwarded | None = None
         jax.block_until_ready((self.cache, self._sampler))  # Running out of memory belongs to start-up.
@@ -53,7 +52,7 @@ class DeviceRunner:
         size = self._programs.token_ladder.fit(len(plan.tokens))
         packed = UploadLayout.of(size, self._capacity).pack(plan, self._settings[plan.slots])
         self.cache, self._forwarded = self._programs.forward(
-            size, self._weights, self.cache, self._sampler.last_tokens, packed
+            size, self.cache, self._weights, self._sampler.last_tokens, packed
         )
 
     def sample(self, plan: Plan, constraints: Mapping[int, Constraint]) -> Callable[[], Result]:
@@ -76,7 +75,7 @@ class DeviceRunner:
             logits = programs.keep_top_p[size](logits, rows)
         if asked["temperature"].any():
             logits = programs.add_noise[size](logits, rows, positions)
-        self._sampler, tokens, chosen = programs.choose[size](self._sampler, raw, logits, rows)
+        self._sampler, (tokens, chosen) = programs.choose[size](self._sampler, raw, logits, rows)
         scores = programs.score[size](reported, tokens) if asked["scores"].any() else None
         prompt_scores = self._score_prompts(forwarded, plan.to_score)
         for array in jax.tree.leaves((chosen, scores, prompt_scores)):
@@ -100,24 +99,24 @@ class DeviceRunner:
         self._settings[slot] = settings_record(sampling, admission.seed)
         if not self._settings[slot]["adjusts"]:
             return
-        seen = 2 * np.bincount(np.array(admission.output, np.int64), minlength=self._vocab_size).astype(np.int32)
+        seen = 2 * np.bincount(np.array(admission.output, np.int64), minlength=self.vocab_size).astype(np.int32)
         seen[np.array(admission.prompt)] |= 1
-        bias = np.zeros(self._vocab_size, np.float32)
+        bias = np.zeros(self.vocab_size, np.float32)
         if sampling.allowed_token_ids is not None:
             bias[:] = -np.inf
             bias[list(sampling.allowed_token_ids)] = 0
         bias[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        self._sampler = self._programs.install[1](self._sampler, np.int32(slot), seen, bias)
+        self._sampler, _ = self._programs.install[1](self._sampler, np.int32(slot), seen, bias)
 
     def _outside_grammars(self, constraints: Mapping[int, Constraint], rows: int) -> np.ndarray:
-        forbidden = np.zeros((rows, -(-self._vocab_size // 8)), np.uint8)
+        forbidden = np.zeros((rows, -(-self.vocab_size // 8)), np.uint8)
         for row, constraint in constraints.items():
             if constraint.allowed is not None:
                 forbidden[row] = ~constraint.allowed[: forbidden.shape[1]]
         return forbidden
 
     def _banned_and_forced(self, constraints: Mapping[int, Constraint], rows: int) -> tuple[np.ndarray, np.ndarray]:
-        banned, forced = np.zeros((rows, -(-self._vocab_size // 8)), np.uint8), np.full(rows, -1, np.int32)
+        banned, forced = np.zeros((rows, -(-self.vocab_size // 8)), np.uint8), np.full(rows, -1, np.int32)
         for row, constraint in constraints.items():
             for token in constraint.banned:
                 banned[row, token >> 3] |= 1 << (token & 7)

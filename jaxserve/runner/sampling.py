@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.engine.plan import Fault
+from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.upload import Rows
 
 _LARGEST_LOGIT = 1e30  # An extreme penalty must not overflow, even once divided by the lowest temperature.
@@ -22,13 +23,13 @@ class SamplerState(NamedTuple):
     bias: jax.Array  # [R, V] logit_bias, and -inf outside allowed_token_ids
 
     @classmethod
-    def empty(cls, slots: int, vocab_size: int) -> "SamplerState":
+    def placeholders(cls, slots: int, vocab_size: int, shapes: Placeholders) -> "SamplerState":
         table = (slots, vocab_size)
-        return cls(jnp.zeros(slots, jnp.int32), jnp.zeros(table, jnp.int32), jnp.zeros(table, jnp.float32))
+        return cls(shapes.array(slots), shapes.array(*table), shapes.array(*table, dtype=jnp.float32))
 
 
-def install(state: SamplerState, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> SamplerState:
-    return state._replace(seen=state.seen.at[slot].set(seen), bias=state.bias.at[slot].set(bias))
+def install(state: SamplerState, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> tuple[SamplerState, None]:
+    return state._replace(seen=state.seen.at[slot].set(seen), bias=state.bias.at[slot].set(bias)), None
 
 
 def forbid(logits: jax.Array, forbidden: jax.Array) -> jax.Array:
@@ -83,7 +84,7 @@ def add_noise(logits: jax.Array, rows: Rows, positions: jax.Array) -> jax.Array:
 
 def choose(
     state: SamplerState, raw: jax.Array, logits: jax.Array, rows: Rows
-) -> tuple[SamplerState, jax.Array, jax.Array]:
+) -> tuple[SamplerState, tuple[jax.Array, jax.Array]]:
     """Takes the argmax and records it in the slot. Gives the tokens [S], and with the faults as one download [2, S]."""
     tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
     none_allowed = ~jnp.isfinite(jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0])
@@ -94,7 +95,7 @@ def choose(
         last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"),
         seen=state.seen.at[slots, tokens].add(2, mode="drop"),
     )
-    return state, tokens, jnp.stack([tokens, faults])
+    return state, (tokens, jnp.stack([tokens, faults]))
 
 
 def score(raw: jax.Array, tokens: jax.Array, alternatives: int) -> tuple[jax.Array, ...]:

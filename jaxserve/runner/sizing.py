@@ -43,7 +43,8 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
         raise StartupError(
             f"The model does not fit in memory: its {model.dtype} weights take {_gib(weights)}, and its workspace and "
             f"per-request state {_gib(workspace)}, but {device.name} has {_gib(device.memory)} to give. Use a smaller "
-            f"model or --dtype, lower --max-num-seqs or --max-num-batched-tokens, or {remedy}."
+            f"model or --dtype, raise --tensor-parallel-size, lower --max-num-seqs or --max-num-batched-tokens, "
+            f"or {remedy}."
         )
 
     sizer = _PoolSizer(model, limits)
@@ -90,7 +91,8 @@ def cache_windows(model: CausalLM) -> tuple[int | None, ...]:
 
 
 def state_bytes_per_slot(model: CausalLM) -> int:
-    return sum(cache.bytes_per_slot for cache in model.caches if isinstance(cache, StateCache))
+    entries = (dims for cache in model.caches if isinstance(cache, StateCache) for dims in cache.entries)
+    return 4 * sum(math.prod(model.split.shape(dims)) for dims in entries)
 
 
 def _paged(model: CausalLM) -> list[PagedCache]:
@@ -102,7 +104,8 @@ class _PoolSizer:
         self.limits = limits
         self._page_bytes = dict.fromkeys(cache_windows(model), 0)
         for cache in _paged(model):
-            self._page_bytes[cache.window] += math.prod(cache.shape(1, limits.page_size)) * model.dtype.itemsize
+            page = model.split.shape(cache.dims(1, limits.page_size))
+            self._page_bytes[cache.window] += math.prod(page) * model.dtype.itemsize
 
     def bytes(self, pools: tuple[PoolLayout, ...]) -> int:
         return sum(pool.num_pages * self._page_bytes[pool.window] for pool in pools)

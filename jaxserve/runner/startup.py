@@ -1,64 +1,87 @@
 """From a configuration to a running engine. Whatever can be refused is refused before weights are fetched."""
 
+import dataclasses
+import gc
+import hashlib
+import json
 import logging
 import time
+from typing import Any, NoReturn
 
 import jax
 
 from jaxserve.checkpoints.formats import open_tensors
-from jaxserve.checkpoints.hub import Checkpoint
+from jaxserve.checkpoints.hub import Checkpoint, find_checkpoint
+from jaxserve.checkpoints.tensors import Tensors
 from jaxserve.config import EngineConfig
 from jaxserve.engine.engine import Engine
+from jaxserve.engine.plan import Capacity
 from jaxserve.errors import StartupError
+from jaxserve.layers.split import Split
 from jaxserve.models import build_model
+from jaxserve.models.base import CausalLM
 from jaxserve.models.loading import load_weights, randomise_weights
 from jaxserve.models.storage import operations_of
-from jaxserve.runner.device import open_device
-from jaxserve.runner.program import Placeholders, compile_all
+from jaxserve.runner.device import Device, open_devices
+from jaxserve.runner.hosts import Hosts, Leader
+from jaxserve.runner.placement import Placeholders
+from jaxserve.runner.program import compile_all
 from jaxserve.runner.programs import Programs
 from jaxserve.runner.runner import DeviceRunner
 from jaxserve.runner.sizing import plan_capacity
+from jaxserve.version import __version__
 
 logger = logging.getLogger(__name__)
 
 
 def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool) -> Engine:
     """Without `warm_up`, each shape is compiled when a step first needs it."""
+    hosts = Hosts(config)
+    runner, capacity = _start_runner(config, checkpoint, hosts, warm_up)
+    return Engine(Leader(runner, hosts) if hosts.count > 1 else runner, capacity, runner.vocab_size, config.seed)
+
+
+def follow(config: EngineConfig) -> NoReturn:
+    """Runs this host's part of the steps that host 0 plans."""
+    hosts, checkpoint = Hosts(config), find_checkpoint(config.model, config.revision, config.download_dir)
+    runner, _ = _start_runner(config, checkpoint, hosts, not config.enforce_eager)
+    hosts.follow(runner)
+
+
+def describe_model(config: EngineConfig, model_config: dict[str, Any], files: Tensors | None = None) -> CausalLM:
+    """The model as these options would load it, with shapes in place of its weights."""
+    split = Split(config.tensor_parallel_size, config.enable_expert_parallel)
+    return build_model(model_config, config.dtype, files.layout if files else None, config.hf_overrides, split)
+
+
+def _start_runner(
+    config: EngineConfig, checkpoint: Checkpoint, hosts: Hosts, warm_up: bool
+) -> tuple[DeviceRunner, Capacity]:
     started = time.monotonic()
     model_config = checkpoint.model_config(config.hf_overrides)
-    model = build_model(model_config, config.dtype, overrides=config.hf_overrides)
-    device = open_device(config.kernels, config.gpu_memory_utilization)
+    model = describe_model(config, model_config)
+    gc.collect()  # An earlier engine that nothing refers to must give its memory back before this one is sized.
+    device, mesh = open_devices(config, hosts)
     capacity = plan_capacity(config, model, device)
     files = None if config.load_format == "dummy" else open_tensors(checkpoint, config.load_format)
-    if files:
-        model = build_model(model_config, config.dtype, files.layout)
+    if files:  # Only now is it known which tensors are FP8.
+        model = describe_model(config, model_config, files)
         capacity = plan_capacity(config, model, device)
-    operations = operations_of(model)
-    if config.quantization and "fp8" not in operations:
-        raise StartupError(
-            "--quantization fp8 needs a checkpoint that is stored in FP8. Weights are never requantised."
-        )
-    kernels = " ".join(f"{operation}={device.backend.name}" for operation in operations)
-    logger.info("device=%s dtype=%s %s", device.name, model.dtype, kernels)
-    logger.info(
-        "The KV cache holds %d tokens. max_model_len=%d max_num_seqs=%d max_num_batched_tokens=%d",
-        capacity.pools[0].num_pages * capacity.page_size,
-        capacity.max_model_len,
-        capacity.max_num_seqs,
-        capacity.max_num_batched_tokens,
-    )
+    if hosts.count > 1:
+        hosts.agree(_identity(config, model_config, files, device, capacity))
+    _announce(config, model, device, capacity)
     try:
         if files is None:
             logger.warning("--load-format dummy: the weights are random, and replies mean nothing.")
-            randomise_weights(model)
+            randomise_weights(model, mesh)
         else:
-            load_weights(model, files, config.ignore_weights)
-        programs = Programs(model, capacity, device, config.max_logprobs, Placeholders())
+            load_weights(model, files, mesh, config.ignore_weights)
+        programs = Programs(model, capacity, device, config.max_logprobs, Placeholders(mesh, model.split))
         if warm_up:
             compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.
         elif device.is_gpu:  # The pools will leave it no room for a copy of the head, the largest weight.
             compile_all([programs.head])
-        runner = DeviceRunner(model, capacity, device.backend, programs)
+        runner = DeviceRunner(model, capacity, programs)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -66,9 +89,46 @@ def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool)
             f"{device.name} ran out of memory while starting. Another program may hold some of it. "
             "Stop that program, or lower --gpu-memory-utilization or --max-model-len."
         ) from None
+    hosts.gather(None)  # Host 0 must not report ready while another is still loading.
     logger.info("The engine started in %.1f s.", time.monotonic() - started)
-    return Engine(runner, capacity, model.vocab_size, config.seed)
+    return runner, capacity
 
 
-def follow(config: EngineConfig) -> None:
-    raise StartupError("--node-rank is not supported in this version of jaxserve.")
+def _announce(config: EngineConfig, model: CausalLM, device: Device, capacity: Capacity) -> None:
+    operations = operations_of(model)
+    if config.quantization and "fp8" not in operations:
+        raise StartupError(
+            "--quantization fp8 needs a checkpoint that is stored in FP8. Weights are never requantised."
+        )
+    kernels = " ".join(f"{operation}={device.backend.name}" for operation in operations)
+    logger.info("device=%s dtype=%s %s", device.name, model.dtype, kernels)
+    if model.split.devices > 1:
+        rehearsal = "" if device.is_gpu else " They are CPU devices, which rehearse the split and add no speed."
+        logger.info("The model is split across %d devices.%s", model.split.devices, rehearsal)
+    logger.info(
+        "The KV cache holds %d tokens. max_model_len=%d max_num_seqs=%d max_num_batched_tokens=%d",
+        capacity.pools[0].num_pages * capacity.page_size,
+        capacity.max_model_len,
+        capacity.max_num_seqs,
+        capacity.max_num_batched_tokens,
+    )
+
+
+def _identity(
+    config: EngineConfig, model_config: dict[str, Any], files: Tensors | None, device: Device, capacity: Capacity
+) -> dict[str, Any]:
+    """All that decides a host's programs, and enough of the weights to tell a model from its fine-tune."""
+    weights = hashlib.sha256()
+    if files:
+        names = sorted(name for name, (shape, stored) in files.layout.items() if shape and stored[0] in "BF")
+        for name in names[:: len(names) // 64 + 1]:
+            weights.update(files.read(name, (slice(0, 1),)).tobytes())
+    options = ("dtype", "enable_expert_parallel", "speculative_config", "max_logprobs", "enforce_eager")
+    return {
+        "the versions of jaxserve and JAX": (__version__, jax.__version__),
+        **{"--" + name.replace("_", "-"): getattr(config, name) for name in options},
+        "config.json": hashlib.sha256(json.dumps(model_config, sort_keys=True).encode()).hexdigest()[:12],
+        "the weights": weights.hexdigest()[:12],
+        "the kernels": device.backend,
+        **dataclasses.asdict(capacity),
+    }

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from jaxserve import LLM, SamplingParams, StartupError
 from jaxserve.checkpoints.hub import find_checkpoint
 from jaxserve.checkpoints.tensors import FP8, TensorFiles, TensorInfo
+from jaxserve.layers.weight import stored_tensors
 from jaxserve.models import build_model
 from jaxserve.models.loading import check_layout, weight_bytes
 from jaxserve.models.storage import weights_of
@@ -100,19 +101,15 @@ def test_old_and_new_spellings_of_rotary_settings_agree():
     assert old.rotary.frequencies[1] == pytest.approx(500 ** (-1 / 64) / 2)
 
 
-def test_every_weight_has_a_logical_axis_for_each_dimension():
-    weights = [weight for weight, _ in weights_of(build_model(LLAMA_8B))]
-    assert {axis for weight in weights for axis in weight.axes} == {None, "embed", "mlp", "heads", "kv_heads", "vocab"}
-    assert all(len(weight.axes) == weight.get_value().ndim for weight in weights)
-
-
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_every_tensor_of_the_published_models_is_placed_or_skipped_by_a_rule(shared_models, name):
     table = json.loads(gzip.decompress((shared_models / "full_size_layouts" / f"{name}.json.gz").read_bytes()))
     layout = {tensor: TensorInfo(tuple(info["shape"]), info["dtype"]) for tensor, info in table.items()}
     config = published_config(shared_models, name)
     model = build_model(config, layout=layout)
-    placed = [source.name for _, sources in weights_of(model) for source in sources]
+    placed = [
+        name for _, sources in weights_of(model) for source in sources for name, _ in stored_tensors(source, None)
+    ]
     assert len(placed) + sum(check_layout(model, layout).values()) == len(layout)
     stored = sum(
         math.prod(layout[name].shape) * {"BF16": 2, "F32": 4, "F8_E4M3": 1}[layout[name].dtype] for name in placed

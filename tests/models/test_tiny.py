@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxserve import LLM, SamplingParams
+from jaxserve import LLM, SamplingParams, StartupError
 from tests.support.expected import TINY, check_cases, golden, own_logprobs
 
+MOE = [name for name in TINY if "moe" in name]
 XLA = pytest.param("xla", marks=pytest.mark.slow)
 HEAVY_XLA = pytest.param("xla", marks=pytest.mark.heavy)
 INTERPRET = pytest.param("interpret", marks=[pytest.mark.triton, pytest.mark.heavy])
@@ -19,13 +20,31 @@ def read_expected(folder):
     return json.loads((folder / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("name", TINY)
-@pytest.mark.parametrize("kernels", [XLA, INTERPRET])
-def test_float32_gives_the_expected_cases(shared_models, name, kernels):
+def check_expected_cases(shared_models, name, **options):
     folder = Path(os.environ.get("JAXSERVE_TINY", shared_models / "tiny")) / name
     expected = read_expected(folder)
     cases = [case for case in expected["completions"] + expected["chats"] if "template_error" not in case]
-    check_cases(LLM(folder, dtype="float32", kernels=kernels, max_num_seqs=16), cases)
+    check_cases(LLM(folder, dtype="float32", max_num_seqs=16, **options), cases)
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("kernels", [XLA, INTERPRET])
+def test_float32_gives_the_expected_cases(shared_models, name, kernels):
+    check_expected_cases(shared_models, name, kernels=kernels)
+
+
+@pytest.mark.parametrize(("name", "experts"), [(name, "sliced") for name in TINY] + [(name, "whole") for name in MOE])
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("kernels", [HEAVY_XLA, INTERPRET])
+def test_so_does_a_split_model(shared_models, name, experts, size, kernels):
+    split = {"tensor_parallel_size": size, "enable_expert_parallel": experts == "whole"}
+    check_expected_cases(shared_models, name, kernels=kernels, **split)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_none_divides_between_three_devices(shared_models, name):
+    with pytest.raises(StartupError, match="The sizes that work are 1, 2, 4"):
+        LLM(shared_models / "tiny" / name, tensor_parallel_size=3)
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jaxserve import StartupError
+from jaxserve import LLM, StartupError
 from jaxserve.runner import device
 
 WITH_A_GPU = """
@@ -59,6 +59,6 @@ def test_the_message_has_the_line_that_fixes_it(monkeypatch, tmp_path, python, d
     assert remedy in device._gpu_remedy()
 
 
-def test_triton_is_refused_on_the_cpu():
+def test_triton_is_refused_on_the_cpu(seeded):
     with pytest.raises(StartupError, match="--kernels triton needs an NVIDIA GPU"):
-        device.open_device("triton", 0.9)
+        LLM(seeded("llama"), kernels="triton")

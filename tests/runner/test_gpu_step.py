@@ -1,5 +1,6 @@
 """XLA compiles the runner's own programs for an H100, at published models' widths."""
 
+import collections
 import dataclasses
 import functools
 import re
@@ -8,9 +9,10 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxserve.runner.forward import CacheState
+from jaxserve.models import build_model
+from jaxserve.models.loading import weight_bytes
 from jaxserve.runner.sizing import workspace_bytes
-from tests.support.gpu_programs import H100, h100_programs
+from tests.support.gpu_programs import A100, H100, gpu_programs
 from tests.support.no_device import compile_with_dump
 from tests.support.shapes import LLAMA_8B, published_config
 
@@ -31,7 +33,7 @@ def no_compile_cache():
 
 @functools.cache
 def short_llama():
-    return h100_programs(LLAMA_8B, LLAMA_8B | {"num_hidden_layers": 2})
+    return gpu_programs(LLAMA_8B, LLAMA_8B | {"num_hidden_layers": 2})
 
 
 def makers(hlo, dimensions):
@@ -44,12 +46,14 @@ def check_forward_pass(model, capacity, programs, tokens):
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
     assert launches == ["CommandBuffer"]
 
-    pools = jax.tree.leaves(jax.eval_shape(lambda: CacheState.empty(model, capacity, H100.backend)).pools)
+    pools = jax.tree.leaves(programs.forward.cache.pools)
     assert memory.alias_size_in_bytes >= sum(pool.size * pool.dtype.itemsize for pool in pools)
     for shape in {pool.shape for pool in pools}:
         assert {"parameter"} < makers(hlo, ",".join(map(str, shape))) <= PASS_THROUGH
     for _, outputs, inputs in {
-        leaf.shape for leaf in jax.tree.leaves(model) if leaf.ndim == 3 and leaf.dtype.itemsize < 4
+        leaf.shape
+        for leaf in jax.tree.leaves(model)
+        if leaf.ndim == 3 and leaf.shape[1] > 1 and leaf.dtype.itemsize < 4
     }:
         assert makers(hlo, rf"[\d,]+,(?:{outputs},{inputs}|{inputs},{outputs})") == {"parameter"}
 
@@ -69,13 +73,39 @@ def test_llama_is_one_command_buffer_and_copies_no_pool(tokens):
 @pytest.mark.parametrize("name", PERIODS)
 def test_a_period_of_layers_is_one_command_buffer_and_copies_no_pool_or_expert(shared_models, name, tokens):
     whole, period = published_config(shared_models, name), published_config(shared_models, name, PERIODS[name])
-    check_forward_pass(*h100_programs(whole, period), tokens)
+    check_forward_pass(*gpu_programs(whole, period), tokens)
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ["Llama-3.1-8B-Instruct", *PERIODS])
 def test_so_is_the_model_at_full_depth(shared_models, name):
-    check_forward_pass(*h100_programs(published_config(shared_models, name)), 64)
+    check_forward_pass(*gpu_programs(published_config(shared_models, name)), 64)
+
+
+@pytest.mark.parametrize(
+    ("layers", "tokens"),
+    [pytest.param(6, 1, marks=pytest.mark.slow), *(pytest.param(60, n, marks=pytest.mark.heavy) for n in (64, 8192))],
+)
+def test_gemma_on_four_a100s_has_two_all_reduces_a_layer_and_a_quarter_of_the_weights(shared_models, layers, tokens):
+    whole, part = (published_config(shared_models, "gemma-4-31B-it", depth) for depth in (None, layers))
+    _, _, programs = gpu_programs(whole, part, A100, "12.2.0", tensor_parallel_size=4, max_model_len=4096)
+    step, head = programs.forward.whole.lower(tokens).compile(), programs.head.lower(4).compile()
+
+    def collectives(compiled):
+        kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+"
+        return collections.Counter(re.findall(rf" ({kinds})(?<!-done)(?:-start)?\(", compiled.as_text()))
+
+    assert collectives(step) == {"all-reduce": 2 * layers + 1}  # One more joins the embedding's rows.
+    assert collectives(head) == {"all-gather": 1}  # of the logits
+    assert head.memory_analysis().temp_size_in_bytes < 1 << 26
+
+    memory = step.memory_analysis()
+    weights = memory.argument_size_in_bytes - memory.alias_size_in_bytes
+    assert weights == pytest.approx(weight_bytes(build_model(part)) / 4, rel=0.01)
+    pools = {pool.sharding.shard_shape(pool.shape) for pool in programs.forward.cache.pools}
+    assert {shape[2] for shape in pools} == {4, 1}  # of 16 and 4 KV heads
+    for shape in pools:
+        assert {"parameter"} < makers(step.as_text(), ",".join(map(str, shape))) <= PASS_THROUGH
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Each stage against plain NumPy."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -18,6 +19,10 @@ def rows_of(*samplings):
     settings = np.array([settings_record(each, each.seed or 0) for each in samplings], SETTINGS)
     plan = np.array([(slot, 0, 1, 1) for slot in range(len(samplings))], np.int32)
     return Rows(np.concatenate([plan, settings.view(np.int32).reshape(len(samplings), -1)], axis=1))
+
+
+def empty_state(slots, vocab):
+    return sampling.SamplerState(jnp.zeros(slots, int), jnp.zeros((slots, vocab), int), jnp.zeros((slots, vocab)))
 
 
 def softmax(logits):
@@ -73,9 +78,9 @@ def test_bias_comes_before_repetition_and_repetition_before_frequency():
     logits = np.array([[1, -1, 1, 1, -4, 1, 1, 1]] * 2, np.float32)
     in_prompt, in_output = np.array([1, 1, 0, 1, 1, 0, 0, 0]), np.array([0, 0, 3, 1, 0, 0, 0, 0])
     bias = np.array([0, 0, 0, 0, 10, -np.inf, 0, 0], np.float32)
-    state = sampling.SamplerState.empty(2, 8)
+    state = empty_state(2, 8)
     for slot in (0, 1):  # The second slot holds an earlier request's tables.
-        state = sampling.install(state, slot, 2 * in_output + in_prompt, bias)
+        state, _ = sampling.install(state, slot, 2 * in_output + in_prompt, bias)
     rows = rows_of(Sampling(1, repetition_penalty=2, frequency_penalty=0.25, presence_penalty=1), Sampling(1))
     adjusted = sampling.adjust(logits, rows, state, np.array([[1 << 6], [0]], np.uint8), np.array([-1, -1]))
     np.testing.assert_array_equal(adjusted[0], [0.5, -2, -1.25, -0.75, 3, -np.inf, -np.inf, 1])
@@ -88,5 +93,5 @@ def test_bias_comes_before_repetition_and_repetition_before_frequency():
 def test_a_non_finite_logit_or_an_empty_row_is_flagged(bad):
     raw = np.array([[0, 1, bad], [0, 1, 2], [0, 1, 2]], np.float32)
     masked = np.where([[True], [False], [True]], raw, -np.inf)
-    *_, (_, faults) = sampling.choose(sampling.SamplerState.empty(3, 3), raw, masked, rows_of(*[Sampling(1)] * 3))
+    _, (_, (_, faults)) = sampling.choose(empty_state(3, 3), raw, masked, rows_of(*[Sampling(1)] * 3))
     assert faults.tolist() == [1, 2, 0]

@@ -1,0 +1,43 @@
+"""Gives a model the shapes that it has across devices, or says which numbers of devices would work."""
+
+import dataclasses
+
+from jaxserve.errors import StartupError
+from jaxserve.layers.split import Split, runs
+from jaxserve.layers.weight import Weight, dims_of, shape_for
+from jaxserve.models.base import CausalLM
+from jaxserve.models.storage import weights_of
+from pallas_kernels.fp8 import BLOCK_COLUMNS
+
+_NOUNS = {
+    "heads": "heads",
+    "kv_heads": "key heads",
+    "mlp": "MLP channels",
+    "experts": "experts",
+    "expert_mlp": "channels in each expert",
+}
+
+
+def divide(model: CausalLM, split: Split) -> None:
+    weights = [weight for weight, _ in weights_of(model)]
+    if split.whole_experts and not any(runs(dims_of(weight)[0])[0].name == "experts" for weight in weights):
+        raise StartupError("--enable-expert-parallel needs a model with experts, and this one has none.")
+    if obstacle := _obstacle(weights, split):
+        sizes = [size for size in range(1, 65) if not _obstacle(weights, dataclasses.replace(split, devices=size))]
+        raise StartupError(
+            f"--tensor-parallel-size {split.devices} cannot divide this model's {obstacle}. "
+            f"The sizes that work are {', '.join(map(str, sizes))}."
+        )
+    model.split = split
+    for weight in weights:
+        shape_for(weight, split)
+
+
+def _obstacle(weights: list[Weight], split: Split) -> str | None:
+    axes = dict.fromkeys(axis for weight in weights for dim in dims_of(weight) for axis in runs(dim))
+    if uneven := [axis for axis in axes if not split.divides(axis)]:
+        return f"{uneven[0].count} {_NOUNS[uneven[0].name]}"
+    for blocks in {weight.blocks for weight in weights if weight.blocks}:
+        if blocks.own(split)[1] not in BLOCK_COLUMNS:
+            return f"FP8 matrices into parts whose widths are multiples of {BLOCK_COLUMNS[0]}"
+    return None

@@ -1,0 +1,206 @@
+"""Several hosts as one engine. Host 0 sends every plan to the others, and all launch the same programs in turn.
+
+The hosts first meet over a plain connection to `--master-port`. It carries the plans, and its end is how a host
+learns that another has died: a collective would wait for ever.
+"""
+
+import logging
+import os
+import queue
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import jax
+import msgspec
+import numpy as np
+
+from jaxserve.config import EngineConfig
+from jaxserve.engine.guide import Constraint
+from jaxserve.engine.plan import Plan, Result, Runner
+from jaxserve.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_MEETING_SECONDS = 600
+_SILENCE_SECONDS = 30  # after which a host that has not closed its connection counts as dead
+_GRACE_SECONDS = 2  # for an error that all hosts share to be reported before they end one another
+_LENGTH = struct.Struct("<I")
+_GREETING = b"jaxserve"
+
+
+class Hosts:
+    """This host's connections: from host 0 to each of the others, or from one of them to host 0."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.count, self.rank, self._master = config.nnodes, config.node_rank, config.master_addr
+        if self.rank >= self.count:
+            raise StartupError(f"--node-rank must be below --nnodes, which is {self.count}, not {self.rank}.")
+        if config.tensor_parallel_size % self.count:
+            raise StartupError(
+                f"--tensor-parallel-size counts the devices of all hosts, so {config.tensor_parallel_size} must be a "
+                f"multiple of --nnodes {self.count}."
+            )
+        self._address = config.master_addr, config.master_port
+        self._peers: list[_Peer] = []
+
+    def meet(self, local_devices: int) -> None:
+        """Must come before JAX starts."""
+        connections = {0: self._connect()} if self.rank else self._accept()
+        self._peers = [_Peer(rank, connection) for rank, connection in sorted(connections.items())]
+        self.agree({"--nnodes": self.count, "--tensor-parallel-size": local_devices * self.count})
+        with socket.create_server((self._master, 0)) if self.rank == 0 else socket.socket() as probe:
+            own_port = probe.getsockname()[1]
+        coordinator = f"{self._master}:{self.gather(own_port)[0]}"
+        jax.config.update("jax_num_cpu_devices", local_devices)
+        jax.distributed.initialize(
+            coordinator,
+            self.count,
+            self.rank,
+            local_device_ids=list(range(local_devices)),
+            heartbeat_timeout_seconds=_SILENCE_SECONDS,
+            shutdown_timeout_seconds=_GRACE_SECONDS,
+            coordinator_bind_address=coordinator,
+        )
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every host's value, by rank, on every host."""
+        if self.rank:
+            self.send(value)
+            return self._peers[0].receive(list)
+        values = [value, *(peer.receive(Any) for peer in self._peers)]
+        self.send(values)
+        return values
+
+    def agree(self, facts: Mapping[str, Any]) -> None:
+        """Hosts that differ would hang in a collective, or add up parts of different models."""
+        first, *others = self.gather({name: repr(fact) for name, fact in facts.items()})
+        for rank, theirs in enumerate(others, 1):
+            for name in first:
+                if theirs.get(name) != first[name]:
+                    both = f"host 0 has {first[name]}, and host {rank} has {theirs.get(name)}"
+                    raise StartupError(f"The hosts disagree on {name}: {both}.")
+
+    def send(self, message: Any) -> None:
+        body = msgspec.msgpack.encode(message, enc_hook=lambda array: (array.dtype.str, array.shape, array.tobytes()))
+        for peer in self._peers:
+            peer.send(_LENGTH.pack(len(body)) + body)
+
+    def follow(self, runner: Runner) -> NoReturn:
+        """Repeats host 0's calls. Only host 0 reads the results; waiting for them here brings errors to light."""
+        wait: Callable[[], Any] = lambda: None  # noqa: E731
+        while True:
+            runner.forward(plan := self._peers[0].receive(Plan))
+            wait()
+            wait = runner.sample(plan, self._peers[0].receive(dict[int, Constraint]))
+
+    def _accept(self) -> dict[int, socket.socket]:
+        connections: dict[int, socket.socket] = {}
+        logger.info("Waiting on %s:%d for the other hosts.", *self._address)
+        try:
+            listener = socket.create_server(self._address)
+        except OSError as error:
+            raise StartupError(f"Host 0 cannot listen on {self._flags}: {error}.") from None
+        deadline = time.monotonic() + _MEETING_SECONDS
+        with listener:
+            while missing := sorted(set(range(1, self.count)) - connections.keys()):
+                listener.settimeout(max(deadline - time.monotonic(), 0.01))
+                try:
+                    connection, _ = listener.accept()
+                except TimeoutError:
+                    raise StartupError(f"Host {missing[0]} did not come within {_MEETING_SECONDS} s.") from None
+                if (rank := _greeted_rank(connection)) is None:
+                    connection.close()  # A health probe, perhaps.
+                elif rank in missing:
+                    connections[rank] = connection
+                else:
+                    raise StartupError(f"A host came with --node-rank {rank}, but those still to come are {missing}.")
+        return connections
+
+    def _connect(self) -> socket.socket:
+        logger.info("Looking for host 0 at %s:%d.", *self._address)
+        deadline = time.monotonic() + _MEETING_SECONDS
+        while True:
+            try:
+                connection = socket.create_connection(self._address, timeout=5)
+                connection.sendall(_GREETING + _LENGTH.pack(self.rank))
+                return connection
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise StartupError(f"Host 0 did not answer on {self._flags}: {error}.") from None
+                time.sleep(0.5)
+
+    @property
+    def _flags(self) -> str:
+        return "--master-addr {} --master-port {}".format(*self._address)
+
+
+class Leader:
+    """Host 0's runner."""
+
+    def __init__(self, runner: Runner, hosts: Hosts) -> None:
+        self._runner, self._hosts = runner, hosts
+
+    @property
+    def compilations(self) -> int:
+        return self._runner.compilations
+
+    def forward(self, plan: Plan) -> None:
+        self._hosts.send(plan)
+        self._runner.forward(plan)
+
+    def sample(self, plan: Plan, constraints: Mapping[int, Constraint]) -> Callable[[], Result]:
+        self._hosts.send(constraints)
+        return self._runner.sample(plan, constraints)
+
+
+class _Peer:
+    def __init__(self, rank: int, connection: socket.socket) -> None:
+        self._rank, self._connection = rank, connection
+        self._inbox = queue.SimpleQueue[bytes | None]()
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def send(self, frame: bytes) -> None:
+        try:
+            self._connection.sendall(frame)
+        except OSError:
+            raise self._gone() from None
+
+    def receive(self, kind: Any) -> Any:
+        if (body := self._inbox.get()) is None:
+            raise self._gone()
+        return msgspec.msgpack.decode(body, type=kind, dec_hook=lambda _, sent: _array(*sent))
+
+    def _gone(self) -> StartupError:
+        return StartupError(f"Host {self._rank} has stopped, so this host stops too. Its log has the cause.")
+
+    def _watch(self) -> None:
+        """Ends the process, whose main thread may be inside a collective."""
+        try:
+            with self._connection.makefile("rb") as stream:
+                while True:
+                    self._inbox.put(stream.read(*_LENGTH.unpack(stream.read(_LENGTH.size))))
+        except (OSError, struct.error):
+            logger.error("%s", self._gone())
+            self._inbox.put(None)
+            time.sleep(_GRACE_SECONDS)
+            os._exit(1)
+
+
+def _greeted_rank(connection: socket.socket) -> int | None:
+    connection.settimeout(5)
+    try:
+        with connection.makefile("rb", buffering=0) as stream:
+            greeting = stream.read(len(_GREETING) + _LENGTH.size)
+        return _LENGTH.unpack(greeting.removeprefix(_GREETING))[0] if greeting.startswith(_GREETING) else None
+    except (OSError, struct.error):
+        return None
+
+
+def _array(dtype: str, shape: list[int], content: bytes) -> np.ndarray:
+    return np.frombuffer(content, dtype).reshape(shape)

@@ -1,0 +1,77 @@
+"""Two real processes on loopback, as two hosts."""
+
+import contextlib
+import socket
+import subprocess
+import time
+
+import pytest
+
+from jaxserve import LLM, StartupError
+from tests.support.expected import TOLERANCE, golden_cases
+from tests.support.server import JAXSERVE, SMALL, as_flags, running_server
+
+pytestmark = pytest.mark.slow
+NAME = "qwen3_5"
+
+
+def host_flags():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = {"master_addr": "127.0.0.1", "master_port": probe.getsockname()[1]}
+    return [*as_flags(SMALL | meeting | {"nnodes": 2, "tensor_parallel_size": 2}), "--enforce-eager"]
+
+
+@contextlib.contextmanager
+def second_host(folder, flags, log_file):
+    command = [*JAXSERVE, "serve", folder, *flags, "--node-rank", "1", "--headless"]
+    with log_file.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_two_hosts_give_one_hosts_tokens_and_stop_together(seeded, tmp_path, victim):
+    flags = host_flags()
+    with second_host(seeded(NAME), flags, tmp_path / "log") as follower, running_server(seeded(NAME), *flags) as server:
+        for case in golden_cases(NAME):
+            asked = {"max_tokens": len(case["output_token_ids"]), "ignore_eos": True, "return_token_ids": True}
+            reply = server.post("/v1/completions", prompt=case["prompt_token_ids"], temperature=0, logprobs=0, **asked)
+            (choice,) = reply["choices"]
+            assert choice["token_ids"] == case["output_token_ids"]
+            assert choice["logprobs"]["token_logprobs"] == pytest.approx(case["output_logprobs"], abs=TOLERANCE)
+        guided = server.post("/v1/completions", prompt="a", structured_outputs={"choice": ["tea"]}, presence_penalty=1)
+        assert guided["choices"][0]["text"] == "tea"
+
+        processes = server.process, follower
+        endless = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=endless) as response:
+            lines = response.iter_lines()
+            next(lines)
+            processes[victim].kill()
+            deadline = time.monotonic() + 60
+            if victim:
+                assert any('"error"' in line for line in lines)
+        assert all(process.wait(deadline - time.monotonic()) != 0 for process in processes)
+        survivor_log = server.log_file if victim else tmp_path / "log"
+        assert f"Host {victim} has stopped" in survivor_log.read_text()
+
+
+def test_hosts_with_different_models_refuse_to_start(seeded, edited, tmp_path):
+    flags, other = host_flags(), edited("llama", config={"rms_norm_eps": 0.1})
+    with second_host(other, flags, tmp_path / "log") as follower:
+        command = [*JAXSERVE, "serve", seeded("llama"), *flags, "--host", "127.0.0.1", "--port", "0"]
+        leader = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+        assert (leader.returncode, follower.wait(60)) == (1, 1)
+    for log in (leader.stderr, (tmp_path / "log").read_text()):
+        assert "The hosts disagree on config.json" in log
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"nnodes": 2, "tensor_parallel_size": 2}, "`jaxserve serve`"), ({"node_rank": 1}, "`jaxserve serve`")],
+)
+def test_several_hosts_are_for_the_server(seeded, options, message):
+    with pytest.raises(StartupError, match=message):
+        LLM(seeded("llama"), **options)

@@ -3,24 +3,22 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
+from jaxserve.checkpoints.hub import find_checkpoint
 from jaxserve.config import EngineConfig, ServerConfig
 from jaxserve.errors import JaxserveError, StartupError, did_you_mean
 from jaxserve.logs import show_logs
 from jaxserve.options import ConfigT, as_flag, build_config, option_types
 from jaxserve.version import __version__
 
-_USAGE = """usage: jaxserve serve [MODEL] [--config FILE.yaml] [flags]   an OpenAI-compatible server
-       jaxserve chat MODEL [flags]                           a conversation in the terminal
-
-MODEL is a Hugging Face id or a folder. Add --help to a command for its flags."""
 _SHORT_FLAGS = {
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
@@ -29,37 +27,78 @@ _SHORT_FLAGS = {
 }
 
 
+# Each command imports only what it needs, so that a mistake in the flags is reported at once.
+def _serve(flags: Sequence[str]) -> None:
+    config = parse_flags(ServerConfig, flags, "jaxserve serve")
+    if config.node_rank:
+        from jaxserve.runner.startup import follow
+
+        follow(config)
+    else:
+        from jaxserve.server.main import serve
+
+        serve(config)
+
+
+def _chat(flags: Sequence[str]) -> None:
+    from jaxserve.terminal_chat import chat
+
+    chat(parse_flags(EngineConfig, flags, "jaxserve chat"))
+
+
+def _convert(flags: Sequence[str]) -> None:
+    parser = _Parser("jaxserve convert", allow_abbrev=False)
+    parser.add_argument("MODEL", help="a Hugging Face id or a folder, with safetensors weights")
+    parser.add_argument("OUT_DIR", help="a new or empty folder")
+    helps = _helps(EngineConfig)
+    parser.add_argument("--revision", help=helps["revision"])
+    parser.add_argument("--download-dir", help=helps["download_dir"])
+    parser.add_argument("--ignore-weights", nargs="+", action="extend", default=[], help=helps["ignore_weights"])
+    given = parser.parse_args(flags)
+    checkpoint = find_checkpoint(given.MODEL, given.revision, given.download_dir)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take most of each GPU's memory.
+    from jaxserve.convert import convert
+
+    convert(checkpoint, given.OUT_DIR, given.ignore_weights)
+
+
+class _Command(NamedTuple):
+    run: Callable[[Sequence[str]], None]
+    arguments: str
+    summary: str
+
+
+_COMMANDS = {
+    "serve": _Command(_serve, "[MODEL] [--config FILE.yaml] [flags]", "an OpenAI-compatible server"),
+    "chat": _Command(_chat, "MODEL [flags]", "a conversation in the terminal"),
+    "convert": _Command(_convert, "MODEL OUT_DIR [flags]", "an Orbax checkpoint that serves as a MODEL"),
+}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     show_logs()
     try:
-        # Each command imports only what it needs, so that a mistake in the flags is reported at once.
-        if command == "serve":
-            config = parse_flags(ServerConfig, flags, "jaxserve serve")
-            if config.node_rank:
-                from jaxserve.runner.startup import follow
-
-                follow(config)
-            else:
-                from jaxserve.server.main import serve
-
-                serve(config)
-        elif command == "chat":
-            from jaxserve.terminal_chat import chat
-
-            chat(parse_flags(EngineConfig, flags, "jaxserve chat"))
+        if command in _COMMANDS:
+            _COMMANDS[command].run(flags)
         elif command in ("-h", "--help"):
-            print(_USAGE)
+            print(_usage())
         elif command in ("-v", "--version"):
             print(__version__)
         else:
-            raise StartupError(f"This version has no command {command!r}. The commands are serve and chat.")
+            raise StartupError(f"This version has no command {command!r}. The commands are {', '.join(_COMMANDS)}.")
     except JaxserveError as error:
         print(f"jaxserve: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _usage() -> str:
+    lines = (f"jaxserve {f'{name} {command.arguments}':45}{command.summary}" for name, command in _COMMANDS.items())
+    ending = "MODEL is a Hugging Face id or a folder. Add --help to a command for its flags."
+    return "usage: " + "\n       ".join(lines) + f"\n\n{ending}"
 
 
 def parse_flags(config_class: type[ConfigT], flags: Sequence[str], program: str = "jaxserve") -> ConfigT:
@@ -93,7 +132,7 @@ def _parser(config_class: type[EngineConfig], program: str) -> argparse.Argument
     parser = _Parser(program, usage="%(prog)s [MODEL] [flags]", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("MODEL", nargs="?", default=None, help="a Hugging Face id or a folder")
     parser.add_argument("--config", metavar="FILE", action="append", help="a YAML mapping of flag names to values")
-    helps = {field.name: field.metadata["help"] for field in dataclasses.fields(config_class)}
+    helps = _helps(config_class)
     for name, kind in option_types(config_class).items():
         how: dict[str, Any] = {"help": helps.get(name, argparse.SUPPRESS), "dest": name}
         if kind is bool:
@@ -104,6 +143,10 @@ def _parser(config_class: type[EngineConfig], program: str) -> argparse.Argument
             how["metavar"] = "|".join(typing.get_args(kind))
         parser.add_argument(as_flag(name), *([_SHORT_FLAGS[name]] if name in _SHORT_FLAGS else []), **how)
     return parser
+
+
+def _helps(config_class: type[EngineConfig]) -> dict[str, str]:
+    return {field.name: field.metadata["help"] for field in dataclasses.fields(config_class)}
 
 
 def _split_dotted(flags: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], list[tuple[list[str], Any]]]:

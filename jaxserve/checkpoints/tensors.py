@@ -5,6 +5,7 @@ The library checks each file. Reading is done here, since it gives NumPy no FP8 
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -16,8 +17,15 @@ from jaxserve.checkpoints.hub import Checkpoint, read_json
 from jaxserve.errors import StartupError
 
 FP8 = "F8_E4M3"
-_NUMPY_TYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, FP8: np.uint8}
-_INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+NUMPY_TYPES: dict[str, Any] = {
+    FP8: ml_dtypes.float8_e4m3fn,
+    "BF16": ml_dtypes.bfloat16,
+    "BOOL": np.bool_,
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 
 class TensorInfo(NamedTuple):
@@ -50,10 +58,8 @@ class TensorFiles:
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
         (path, offset), (shape, stored) = self._places[name], self.layout[name]
-        dtype, spans = (
-            np.dtype(_NUMPY_TYPES[stored]),
-            [range(size)[part] for size, part in zip(shape, index, strict=False)],
-        )
+        dtype = np.dtype(np.uint8 if stored == FP8 else NUMPY_TYPES[stored])
+        spans = [range(size)[part] for size, part in zip(shape, index, strict=False)]
         part = (*map(len, spans), *shape[len(spans) :])
         if part[1:] != shape[1:]:  # The mapping ends with the copy, or every page that was read would stay resident.
             return np.array(np.memmap(path, dtype, "r", offset, shape)[index])
@@ -61,23 +67,30 @@ class TensorFiles:
         return np.fromfile(path, dtype, math.prod(part), offset=offset + skipped).reshape(part)
 
 
+def check_inside(listing: Path, name: str) -> None:
+    """A file may itself be a link, as all in the hub's cache are. No folder on the way to it may lead out."""
+    folder = listing.parent.resolve()
+    is_plain = "\0" not in name and not Path(name).is_absolute() and ".." not in Path(name).parts
+    if not is_plain or not Path(os.path.realpath((folder / name).parent)).is_relative_to(folder):
+        raise StartupError(f"{listing} names {name!r}, which is outside its folder.")
+
+
 def _file_names(checkpoint: Checkpoint) -> list[str]:
-    index = checkpoint.folder / _INDEX
+    index = checkpoint.folder / INDEX
     if not index.exists():
-        return [_SINGLE_FILE]
+        return [SINGLE_FILE]
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise StartupError(f"{index} has no weight_map.")
     names = sorted({str(name) for name in weight_map.values()})
     for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise StartupError(f"{index} names {name}, which is outside its folder.")
+        check_inside(index, name)
     return names
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     """Each tensor's entry, and where the data starts."""
-    if not path.exists():
+    if not path.is_file():
         raise StartupError(f"The weights file {path} is missing. Only safetensors weights can be loaded.")
     try:
         with path.open("rb") as file:

@@ -1,0 +1,61 @@
+"""`jaxserve convert`: from safetensors to an Orbax checkpoint that serves as a model."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxserve.checkpoints.formats import is_converted
+from jaxserve.checkpoints.hub import Checkpoint
+from jaxserve.checkpoints.manifest import PARAMS, write_manifest
+from jaxserve.checkpoints.orbax_writer import write_params
+from jaxserve.checkpoints.staging import staged
+from jaxserve.checkpoints.tensors import TensorFiles
+from jaxserve.checkpoints.tree import leaves_of
+from jaxserve.errors import StartupError
+from jaxserve.models import build_model
+from jaxserve.models.loading import check_layout
+
+logger = logging.getLogger(__name__)
+
+_COPIED = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "*processor_config.json",
+    "LICENSE*",
+]
+
+
+def convert(checkpoint: Checkpoint, out_dir: str | Path, ignore_weights: Sequence[str] = ()) -> None:
+    config = checkpoint.model_config({})
+    build_model(config)  # Refuses what it can before any weights are fetched.
+    if is_converted(checkpoint):
+        raise StartupError(f"{checkpoint.name} is converted already.")
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of each feature that goes unused.
+    target = Path(out_dir).expanduser().resolve()
+    try:
+        with staged(target) as folder:
+            tensors = TensorFiles(checkpoint)
+            check_layout(build_model(config, layout=tensors.layout), tensors.layout, ignore_weights)
+            leaves = leaves_of(tensors.layout)
+            checkpoint.fetch(_COPIED)
+            write_params(folder / PARAMS, tensors, leaves)
+            _copy_small_files(checkpoint.folder, folder)
+            write_manifest(folder, {path: "stacked" if leaf.stacked else "plain" for path, leaf in leaves.items()})
+    except OSError as error:
+        raise StartupError(f"Cannot convert {checkpoint.name} to {target}: {error}.") from None
+    logger.info("Converted %d tensors to %s.", len(tensors.layout), target)
+
+
+def _copy_small_files(source: Path, target: Path) -> None:
+    for path in (path for pattern in _COPIED for path in source.glob(pattern) if path.is_file()):
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)

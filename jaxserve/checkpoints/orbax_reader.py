@@ -32,7 +32,7 @@ class OrbaxTensors:
         # TensorStore refuses a slice that ends past the array, where NumPy clips it.
         clipped = (slice(*part.indices(size)) for size, part in zip(shape, index, strict=False))
         try:
-            tensor = leaf[(*place, *clipped)].read().result()
+            tensor = leaf[place][tuple(clipped)].read().result()
         except ValueError as error:
             cause = str(error).partition(" [")[0]  # What follows is a place in TensorStore's source.
             raise damaged(self._checkpoint, f"{name} cannot be read ({cause})") from None

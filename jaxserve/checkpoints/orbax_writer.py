@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orbax.checkpoint as ocp
+import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 import tensorstore as ts
 from flax.traverse_util import unflatten_dict
 from tqdm import tqdm
@@ -16,7 +16,7 @@ from jaxserve.checkpoints.tensors import NUMPY_TYPES, Tensors
 from jaxserve.checkpoints.tree import Leaf
 
 _CHUNK_SIDE = 512  # A chunk is the least that can be read, and weights are split by rows or by columns.
-_FILE_BYTES = 128 << 20
+_FILE_BYTES = 64 << 20
 _CHECKSUMMED = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 
 
@@ -69,7 +69,11 @@ async def _write_leaf(folder: Path, value: _Unread) -> None:
     sharding = {"chunk_shape": chunk, "codecs": _CHECKSUMMED, "index_codecs": _CHECKSUMMED}
     spec = {
         "driver": "zarr3",
-        "kvstore": {"driver": "file", "path": f"{folder}/", "file_io_sync": False},  # The caller syncs once, at the end.
+        "kvstore": {
+            "driver": "file",
+            "path": f"{folder}/",
+            "file_io_sync": False,
+        },  # The caller syncs at the end.
         "metadata": {
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": file}},
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}] if shape else _CHECKSUMMED,

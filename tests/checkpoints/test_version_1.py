@@ -64,7 +64,7 @@ def test_it_opens_and_gives_the_recorded_tokens():
         (MANIFEST, Path.unlink, f"damaged: {MANIFEST} is missing"),
         (CHUNKS, Path.unlink, f"damaged: {CHUNKS} is missing"),
         (CHUNKS, truncate, rf"damaged: {CHUNKS} has \d+ bytes"),
-        (CHUNKS, flip(100), r"damaged: .*experts.0.up_proj.weight cannot be read.*[Cc]hecksum|Digest"),
+        (CHUNKS, flip(100), r"damaged: .*experts.0.up_proj.weight cannot be read.*Digest mismatch"),
         (CHUNKS, flip(-10), r"damaged: .*experts.0.up_proj.weight cannot be read"),  # in the file's index
         (f"{EXPERTS}/zarr.json", flip(-25), "damaged: .*zarr.json has changed"),
         ("chat_template.jinja", Path.unlink, "damaged: chat_template.jinja is missing"),

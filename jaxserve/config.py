@@ -1,6 +1,7 @@
 """The one typed configuration behind flags, YAML keys and `LLM`'s keywords."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any, Literal, NewType
 
@@ -9,13 +10,14 @@ JsonObject = dict[str, Any]
 Rule = tuple[Callable[[Any], bool], str]
 
 POSITIVE: Rule = (lambda value: value > 0, "at least 1")
+POSITIVE_SECONDS: Rule = (lambda value: value >= 0.1, "at least 0.1")
 NOT_NEGATIVE: Rule = (lambda value: value >= 0, "at least 0")
 
 
-def option(default: Any, description: str, rule: Rule | None = None) -> Any:
-    metadata = {"help": description, "rule": rule}
+def option(default: Any, description: str, rule: Rule | None = None, *, is_secret: bool = False) -> Any:
+    metadata = {"help": description, "rule": rule, "is_secret": is_secret}
     if isinstance(default, dict | list):
-        return dataclasses.field(default_factory=type(default), metadata=metadata)
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -88,14 +90,54 @@ class ServerConfig(EngineConfig):
     port: int = option(8000, "the port to listen on", (lambda value: 0 <= value < 65536, "from 0 to 65535"))
     served_model_name: list[str] = option([], "the names that requests may use; the first labels replies and metrics")
     api_key: list[str] = option(
-        [], "keys that clients must present; VLLM_API_KEY also sets one", (all, "text that is not empty")
+        [],
+        "keys that clients must present; VLLM_API_KEY also sets one",
+        (all, "text that is not empty"),
+        is_secret=True,
     )
+    root_path: str = option(
+        "",
+        "the prefix under which a proxy publishes the server",
+        (lambda value: value[:1] in "/", "a path such as /llm"),
+    )
+    ssl_certfile: str | None = option(None, "serve HTTPS with this PEM certificate")
+    ssl_keyfile: str | None = option(None, "its key, unless that is in the same file")
+    ssl_ca_certs: str | None = option(None, "the authorities that clients' certificates are checked against")
+    ssl_cert_reqs: int = option(
+        0, "a client's certificate is 0 ignored, 1 optional or 2 required", (lambda value: 0 <= value <= 2, "0, 1 or 2")
+    )
+    ssl_ciphers: str | None = option(None, "an OpenSSL cipher list, for TLS 1.2")
+    allowed_origins: list[str] = option(
+        ["*"],
+        "the web origins whose pages may call the server",
+        (
+            lambda values: all(re.fullmatch(r"\*|null|[\w+.-]+://[^/*\s]+", value) for value in values),
+            "* or origins such as https://example.com, with no path",
+        ),
+    )
+    allowed_methods: list[str] = option(["*"], "the methods that those pages may use")
+    allowed_headers: list[str] = option(["*"], "the headers that those pages may send")
+    allow_credentials: bool = option(False, "let those pages send cookies")
+
+    max_num_queued_reqs: int | None = option(None, "answer 503 beyond this many unfinished requests", NOT_NEGATIVE)
+    max_num_queued_tokens: Size | None = option(None, "answer 503 while this many prompt tokens wait", NOT_NEGATIVE)
+    shutdown_timeout: float = option(0, "seconds for which SIGTERM lets running requests finish", NOT_NEGATIVE)
+    engine_stall_timeout: float | None = option(
+        None,
+        "seconds without a step, compiling aside, after which the engine counts as stuck (300); inf is never",
+        POSITIVE_SECONDS,
+    )
+
     trust_request_chat_template: bool = option(False, "let requests bring their own chat_template")
     exclude_tools_when_tool_choice_none: bool = option(False, 'leave tools out of the prompt under "none"')
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
         "info", "how much the HTTP server logs"
     )
     disable_uvicorn_access_log: bool = option(False, "do not log each HTTP request")
+    disable_log_stats: bool = option(False, "do not log the periodic status line")
+    log_stats_interval: float = option(10, "seconds between status lines", POSITIVE_SECONDS)
+    disable_fastapi_docs: bool = option(False, "serve no /docs, /redoc or /openapi.json")
+    profile_dir: str | None = option(None, "serve /start_profile and /stop_profile, which write JAX traces here")
 
     @property
     def model_names(self) -> list[str]:

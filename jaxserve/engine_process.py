@@ -8,15 +8,17 @@ import queue
 import socket
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxserve import engine_wire as wire
 from jaxserve.checkpoints.hub import Checkpoint
 from jaxserve.engine.engine import Engine
-from jaxserve.engine.request import Request
-from jaxserve.errors import StartupError
+from jaxserve.engine.request import Request, Update
+from jaxserve.errors import JaxserveError, explaining_out_of_memory
 from jaxserve.logs import show_logs
 from jaxserve.text.grammar.guide import GuideSpec, ReplyGuide
 
@@ -24,30 +26,81 @@ from jaxserve.text.grammar.guide import GuideSpec, ReplyGuide
 def main(connection: socket.socket) -> None:
     gc.disable()  # Start-up makes many objects that stay, and collecting among them only slows it.
     show_logs()
-    commands = Commands()
+    commands, outbox = Commands(), _Outbox(connection)
     threading.Thread(target=_receive, args=(connection, commands), daemon=True).start()
+    try:
+        engine = _start(commands)
+        gc.freeze()  # Nor should a step ever wait for a walk over them.
+        gc.enable()
+        outbox.send(wire.Ready(engine.limits))
+        outbox.report_compiling()
+        with explaining_out_of_memory():
+            _serve(engine, commands, outbox)
+    except JaxserveError as error:
+        outbox.send(wire.Refused(str(error)))
+        threading.Event().wait()  # Closing with commands unread could discard that message, so the server ends us.
+
+
+def _start(commands: "Commands") -> Engine:
     from jaxserve.runner.startup import start_engine  # Slow, so only now that the server's death would be noticed.
 
     start = commands.get()
     assert isinstance(start, wire.Start)
     config = start.config
     checkpoint = Checkpoint(config.model, Path(start.folder), start.from_hub, config.download_dir)
-    try:
-        engine = start_engine(config, checkpoint, warm_up=not config.enforce_eager)
-    except StartupError as error:
-        connection.sendall(wire.frame(wire.Refused(str(error))))
-        threading.Event().wait()  # Closing with commands unread could discard that message, so the server ends us.
-        return
-    gc.freeze()  # Nor should a step ever wait for a walk over them.
-    gc.enable()
-    connection.sendall(wire.frame(wire.Ready(engine.limits)))
-    intake = _Intake(engine, commands)
+    return start_engine(config, checkpoint, warm_up=not config.enforce_eager)
+
+
+def _serve(engine: Engine, commands: "Commands", outbox: "_Outbox") -> None:
+    intake = _Intake(engine, commands, outbox)
     while True:
         if not engine.busy:
             intake.obey(commands.get())
         while not commands.empty():
             intake.obey(commands.get())
-        connection.sendall(wire.frame(wire.Progress(engine.step(), engine.stats())))
+        outbox.send(wire.Progress(engine.step(), engine.stats()))
+
+
+class _Outbox:
+    """Sends events. During work that may rightly take minutes it sends `Busy`, so that the server sees no stall."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._lock = connection, threading.Lock()
+        self._excuses: list[str] = []
+
+    def send(self, event: wire.Event) -> None:
+        with self._lock:
+            self._connection.sendall(wire.frame(event))
+
+    @contextlib.contextmanager
+    def excused(self, why: str) -> Iterator[None]:
+        self._excuses.append(why)
+        try:
+            yield
+        finally:
+            self._excuses.remove(why)
+
+    def report_compiling(self) -> None:
+        from jax import monitoring
+
+        def began(event: str, *_: object, **__: object) -> None:
+            if event.startswith("/jax/core/compile/"):
+                self._excuses.append(event)
+
+        def ended(event: str, *_: object, **__: object) -> None:
+            if event in self._excuses:
+                self._excuses.remove(event)
+
+        monitoring.register_scalar_listener(began)
+        monitoring.register_event_duration_secs_listener(ended)
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _beat(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                time.sleep(0.25)
+                if self._excuses:
+                    self.send(wire.Busy())
 
 
 class _Guided(NamedTuple):
@@ -61,8 +114,8 @@ Commands = queue.SimpleQueue[wire.Command | _Guided]
 class _Intake:
     """A request with a grammar joins the engine once another thread has compiled it, so no step waits for that."""
 
-    def __init__(self, engine: Engine, commands: Commands) -> None:
-        self._engine, self._commands = engine, commands
+    def __init__(self, engine: Engine, commands: Commands, outbox: _Outbox) -> None:
+        self._engine, self._commands, self._outbox = engine, commands, outbox
         self._compilers = concurrent.futures.ThreadPoolExecutor(4)
         self._compiling: dict[int, concurrent.futures.Future[ReplyGuide]] = {}
 
@@ -75,12 +128,15 @@ class _Intake:
                 self._add(request, command.guide)
         elif isinstance(command, _Guided):
             if self._compiling.pop(command.request.id, None):
-                self._engine.add(command.request, command.guide.result())
+                self._add_guided(*command)
         elif isinstance(command, wire.Abort):
             for request_id in command.request_ids:
                 self._engine.abort(request_id)
                 if compiling := self._compiling.pop(request_id, None):
                     compiling.cancel()
+        elif isinstance(command, wire.Profile):
+            with self._outbox.excused("profiling"):
+                self._outbox.send(wire.Profiled(_profile(command.folder)))
 
     def _add(self, request: Request, spec: GuideSpec | None) -> None:
         end_ids = request.sampling.end_ids
@@ -91,19 +147,45 @@ class _Intake:
         self._compiling[request.id] = guide
         guide.add_done_callback(lambda _: self._commands.put(_Guided(request, guide)))
 
+    def _add_guided(self, request: Request, guide: concurrent.futures.Future[ReplyGuide]) -> None:
+        if error := guide.exception():
+            failed = Update(request.id, [], finish_reason="error", error=f"The grammar failed to compile: {error}")
+            self._outbox.send(wire.Progress([failed], self._engine.stats()))
+        else:
+            self._engine.add(request, guide.result())
+
+
+def _profile(folder: str | None) -> str | None:
+    from jax import profiler
+
+    try:
+        profiler.start_trace(folder) if folder else profiler.stop_trace()
+    except (RuntimeError, OSError) as error:
+        return str(error)
+    return None
+
 
 def _receive(connection: socket.socket, commands: Commands) -> None:
     """Ends the process when the server goes, even in the middle of loading or compiling."""
+    with _then_exit(), connection.makefile("rb") as stream:
+        while header := stream.read(wire.LENGTH.size):
+            (length,) = wire.LENGTH.unpack(header)
+            if len(body := stream.read(length)) == length:
+                commands.put(wire.decode_command(body))
+
+
+@contextlib.contextmanager
+def _then_exit() -> Iterator[None]:
+    """At once: an orderly exit would wait for threads and other hosts, and the server would wait for it."""
     try:
-        with contextlib.suppress(ConnectionError), connection.makefile("rb") as stream:
-            while header := stream.read(wire.LENGTH.size):
-                commands.put(wire.decode_command(stream.read(*wire.LENGTH.unpack(header))))
-    except Exception:
+        with contextlib.suppress(ConnectionError):
+            yield
+    except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(ConnectionError):
+    with _then_exit():
         main(socket.socket(fileno=int(sys.argv[1])))

@@ -30,6 +30,10 @@ class Abort(msgspec.Struct, tag=True):
     request_ids: list[int]
 
 
+class Profile(msgspec.Struct, tag=True):
+    folder: str | None  # None ends the trace
+
+
 class Ready(msgspec.Struct, tag=True):
     limits: Limits
 
@@ -43,8 +47,16 @@ class Progress(msgspec.Struct, tag=True):
     stats: Stats
 
 
-Command = Start | UseVocabulary | Add | Abort
-Event = Ready | Refused | Progress
+class Busy(msgspec.Struct, tag=True):
+    """No step has finished, for a good reason."""
+
+
+class Profiled(msgspec.Struct, tag=True):
+    error: str | None
+
+
+Command = Start | UseVocabulary | Add | Abort | Profile
+Event = Ready | Refused | Progress | Busy | Profiled
 
 decode_command = msgspec.msgpack.Decoder(Command).decode
 decode_event = msgspec.msgpack.Decoder(Event).decode

@@ -1,7 +1,8 @@
 """Errors whose message is meant for the user. Anything else that is raised is a bug."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 
@@ -29,7 +30,22 @@ class GenerationError(JaxserveError, RuntimeError):
         self.outputs = list(outputs)
 
 
+@contextlib.contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """For an engine that has started: its pools are fixed, so what ran short is a step's workspace."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise GenerationError(
+            "The device ran out of memory during a step, so the engine cannot go on. Start it again with a lower "
+            "--max-num-batched-tokens, --max-num-seqs or --kv-cache-memory-bytes; "
+            "or, if another program shares the device, a lower --gpu-memory-utilization."
+        ) from error
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to the message about a misspelt name, or nothing."""
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
+    close = difflib.get_close_matches(word[:200], list(known), n=1, cutoff=0.75)
     return f" Did you mean {close[0]}?" if close else ""

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 from jaxserve.checkpoints.hub import find_checkpoint
 from jaxserve.config import EngineConfig
+from jaxserve.errors import explaining_out_of_memory
 from jaxserve.text.frontend import Frontend
 from jaxserve.text.grammar.guide import ReplyGuide
 from jaxserve.text.reply import Delta, Reply
@@ -32,7 +33,7 @@ class LocalEngine:
                     guide = ReplyGuide(spec, self.frontend.vocabulary, end_ids) if spec else None
                     self.engine.add(reply.request, guide)
                 while self.engine.busy:
-                    with _interrupt_deferred():
+                    with _interrupt_deferred(), explaining_out_of_memory():
                         updates = self.engine.step()
                     for update in updates:
                         reply = by_id[update.request_id]

@@ -17,6 +17,7 @@ from jaxserve.vllm_options import NOT_SUPPORTED, WITHOUT_EFFECT
 logger = logging.getLogger(__name__)
 ConfigT = TypeVar("ConfigT", bound=EngineConfig)
 
+_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")  # vLLM takes these as one JSON array.
 _DESCRIPTIONS = {
     bool: "true or false",
     int: "an integer",
@@ -35,7 +36,8 @@ def as_flag(name: str) -> str:
 def option_types(config_class: type[EngineConfig]) -> dict[str, Any]:
     """Every option that `build_config` knows, with its type."""
     foreign = {name: entry[0] for name, entry in (WITHOUT_EFFECT | NOT_SUPPORTED).items()}
-    return typing.get_type_hints(config_class) | foreign
+    own = typing.get_type_hints(config_class)
+    return own | {name: kind for name, kind in foreign.items() if name not in own}
 
 
 def build_config(config_class: type[ConfigT], values: Mapping[str, Any], spell: Callable[[str], str] = str) -> ConfigT:
@@ -48,18 +50,19 @@ def build_config(config_class: type[ConfigT], values: Mapping[str, Any], spell: 
             raise StartupError(f"Unknown option {spell(name)}.{did_you_mean(spell(name), map(spell, kinds))}")
         if given is None:
             continue
+        instead = "" if name in fields and fields[name].metadata.get("is_secret") else f", not {given!r}"
         try:
-            value = _convert(given, kinds[name])
+            value = _convert(_json_list(given) if name in _JSON_LISTS else given, kinds[name])
         except ValueError:
-            raise StartupError(f"{spell(name)} must be {_describe(kinds[name])}, not {given!r}.") from None
-        if name in WITHOUT_EFFECT:
+            raise StartupError(f"{spell(name)} must be {_describe(kinds[name])}{instead}.") from None
+        if name in WITHOUT_EFFECT and name not in fields:
             idle.append(name)
         elif name in NOT_SUPPORTED:
             if value not in NOT_SUPPORTED[name][1:]:
                 shown = "" if value is True else f" {given}"
                 raise StartupError(f"{spell(name)}{shown} is not supported in this version of jaxserve.")
         elif (rule := fields[name].metadata["rule"]) and not rule[0](value):
-            raise StartupError(f"{spell(name)} must be {rule[1]}, not {given!r}.")
+            raise StartupError(f"{spell(name)} must be {rule[1]}{instead}.")
         else:
             accepted[name] = value
     if not accepted.get("model"):
@@ -67,6 +70,11 @@ def build_config(config_class: type[ConfigT], values: Mapping[str, Any], spell: 
     for name in idle:
         logger.info("%s has no effect: %s.", spell(name), WITHOUT_EFFECT[name][1])
     return config_class(**accepted)
+
+
+def _json_list(given: Any) -> Any:
+    only = given[0] if isinstance(given, list) and len(given) == 1 else given
+    return json.loads(only) if isinstance(only, str) and only.lstrip().startswith("[") else given
 
 
 def _alternatives(kind: Any) -> list[Any]:

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from jaxserve.config import JsonObject
 
-# Accepted with one log line, since they cannot change an answer. name: (type, why)
+# Accepted with one log line, since they cannot change an answer, unless the configuration at hand has the field.
+# name: (type, why)
 WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
     "trust_remote_code": (bool, "a checkpoint's code is never run"),
     "enable_chunked_prefill": (bool, "prefill is always chunked"),
@@ -14,11 +15,13 @@ WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
     "max_cudagraph_capture_size": (int, "XLA decides what a CUDA graph holds"),
     "disable_custom_all_reduce": (bool, "XLA does the collectives"),
     "swap_space": (float, "a preempted request is recomputed, not swapped"),
-    "disable_fastapi_docs": (bool, "no API pages are served"),
+    "disable_fastapi_docs": (bool, "only a server has API pages"),
     "language_model_only": (bool, "only text is served"),
     "mm_encoder_tp_mode": (Literal["weights", "data"], "only text is served"),
     "mm_processor_cache_type": (Literal["lru", "shm"], "it serves vLLM's process layout"),
-    "disable_log_stats": (bool, "statistics are in /metrics, not in the log"),
+    "disable_log_stats": (bool, "only a server logs its status"),
+    "enable_request_id_headers": (bool, "every response has its X-Request-Id"),
+    "enable_server_load_tracking": (bool, "/load always counts"),
     "disable_log_requests": (bool, "prompts are never logged"),
     "enable_log_requests": (bool, "prompts are never logged"),
     "enable_log_outputs": (bool, "replies are never logged"),
@@ -38,15 +41,8 @@ NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "limit_mm_per_prompt": (JsonObject,),
     "allowed_local_media_path": (str,),
     "allowed_media_domains": (list[str],),
-    "max_num_queued_reqs": (int,),
-    "max_num_queued_tokens": (int,),
-    "shutdown_timeout": (float, 0),
-    "root_path": (str,),
-    "allowed_origins": (str,),
-    "ssl_keyfile": (str,),
-    "ssl_certfile": (str,),
-    "ssl_ca_certs": (str,),
-    "ssl_cert_reqs": (int, 0),
+    "enable_ssl_refresh": (bool, False),
+    "profiler_config": (JsonObject,),
     "enable_lora": (bool, False),
     "kv_transfer_config": (JsonObject,),
     "compilation_config": (JsonObject,),

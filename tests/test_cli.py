@@ -1,4 +1,3 @@
-import logging
 import os
 import socket
 import subprocess
@@ -26,6 +25,8 @@ def parse(*flags):
         ("m --max-model-len -1", "max_model_len", -1),
         ("--enforce-eager m", "enforce_eager", True),
         ("m --no-enforce-eager", "enforce_eager", False),
+        ('m --allowed-origins ["http://a","*"]', "allowed_origins", ["http://a", "*"]),
+        ("m --allowed-origins http://a http://b:1", "allowed_origins", ["http://a", "http://b:1"]),
         ("m --served-model-name a_b c -tp 1", "served_model_name", ["a_b", "c"]),
         (
             'm --hf-overrides {"a":1} --hf-overrides.b_c.d 2 --hf_overrides.e=f',
@@ -71,6 +72,8 @@ def test_the_command_line_beats_the_file(tmp_path):
         ("m -pp 2", "--pipeline-parallel-size 2 is not supported"),
         ("m --enable-lora", "--enable-lora is not supported"),
         ("m --config a.yaml --config b.yaml", "--config takes one file"),
+        ("m --allowed-origins https://a.example/", "--allowed-origins must be .* with no path"),
+        ("m --root-path llm", "--root-path must be a path"),
         ("m --api-key=", "--api-key must be text that is not empty"),
         ("m --seed 99999999999999999999", "--seed must be a signed 64-bit integer"),
         ("m --config gone.yaml", "Cannot read the config file gone.yaml"),
@@ -96,10 +99,10 @@ def test_a_bad_config_file_is_refused(tmp_path, content, message):
         parse("m", "--config", tmp_path / "c.yml")
 
 
-def test_a_flag_with_no_meaning_here_gets_one_log_line(log):
-    with log.at_level(logging.INFO, "jaxserve"):
-        parse("m", "--mm-processor-cache-type", "shm")
-    assert log.text.count("--mm-processor-cache-type has no effect") == 1
+def test_a_refused_key_is_not_repeated():
+    with pytest.raises(StartupError) as caught:
+        parse("m", "--api-key", "sesame", "")
+    assert "sesame" not in str(caught.value)
 
 
 @pytest.mark.parametrize("file", sorted((Path(__file__).parents[1] / "configs").glob("*.yaml")), ids=lambda f: f.name)

@@ -1,6 +1,7 @@
 """From a hub id or a folder to files on disk."""
 
 import dataclasses
+import fnmatch
 import json
 import os
 from collections.abc import Mapping
@@ -52,6 +53,7 @@ def find_checkpoint(name: str, revision: str | None = None, download_dir: str | 
     if path.is_dir():
         if revision:
             raise StartupError(f"--revision applies to a hub id, and {name} is a folder.")
+        _check_folder(name, path)
         return Checkpoint(name, path.resolve())
     if path.exists():
         raise StartupError(f"The model {name} is a file. Name the folder that holds config.json and the weights.")
@@ -64,14 +66,42 @@ def find_checkpoint(name: str, revision: str | None = None, download_dir: str | 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        check_not_pointer(path)
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
+
+
+def check_not_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise StartupError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def small_files(folder: Path) -> list[Path]:
+    """All but the weights. Broken links are among them."""
+    present = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    names = {path: path.relative_to(folder).as_posix() for path in present if not path.is_dir()}
+    return [path for path, name in names.items() if any(fnmatch.fnmatch(name, pattern) for pattern in _SMALL_FILES)]
+
+
+def _check_folder(name: str, folder: Path) -> None:
+    if not (folder / "config.json").exists() and (snapshots := sorted(folder.glob("snapshots/*"))):
+        raise StartupError(f"{name} is a folder of the hub's cache. Name the model's id, or a snapshot: {snapshots[0]}")
+    try:
+        broken = [path for path in small_files(folder) if not path.exists()]
+    except OSError as error:
+        raise StartupError(f"Cannot read the model folder {name}: {error.strerror}.") from None
+    if broken:  # An optional file would be skipped in silence, and its end tokens or template with it.
+        raise StartupError(
+            f"{broken[0]} links to {broken[0].readlink()}, which is missing. "
+            "A snapshot of the hub's cache needs the blobs folder too: mount the whole cache, or copy with `cp -rL`."
+        )
 
 
 def _merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

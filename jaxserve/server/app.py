@@ -1,70 +1,92 @@
-"""The routes."""
+"""The table of routes, and the application that serves it."""
 
-from collections.abc import Sequence
+import dataclasses
+from pathlib import Path
 
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxserve.errors import RequestError
 from jaxserve.server import agents
 from jaxserve.server.bodies import ChatBody, CompletionBody, ConversationFields, DetokenizeBody, TokenizeBody
 from jaxserve.server.chat import ChatGeneration
 from jaxserve.server.completions import CompletionGeneration
+from jaxserve.server.edge import Edge
 from jaxserve.server.errors import error_response
-from jaxserve.server.guard import Guarded
-from jaxserve.server.routes import Route
+from jaxserve.server.guard import Guard
+from jaxserve.server.openapi import documentation_routes
+from jaxserve.server.probes import PROBES
+from jaxserve.server.responses import Json, WholeResponse
+from jaxserve.server.routes import Probe, Route
 from jaxserve.server.service import Service
 from jaxserve.text.prompts import Prompt
-from jaxserve.version import __version__
 
 
-def build_app(service: Service, api_keys: Sequence[str]) -> Starlette:
-    async def health(request: Request) -> Response:
-        return Response(status_code=200 if service.engine.alive else 503)
-
-    async def version(request: Request) -> Response:
-        return JSONResponse({"version": __version__})
-
-    async def metrics(request: Request) -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
-
-    async def no_such_route(request: Request, error: Exception) -> Response:
-        return error_response(error)
-
-    table = [
+def build_app(service: Service) -> ASGIApp:
+    config, root_path = service.config, service.config.root_path.rstrip("/")
+    table: list[Route | Probe] = [
         Route("POST", "/v1/chat/completions", _chat, ChatBody),
         Route("POST", "/v1/completions", _complete, CompletionBody),
+        *agents.ROUTES,
         Route("GET", "/v1/models", _models),
         Route("POST", "/tokenize", _tokenize, TokenizeBody),
         Route("POST", "/detokenize", _detokenize, DetokenizeBody),
-        *agents.ROUTES,
+        *PROBES,
     ]
-    routes = [
-        *(routing.Route(route.path, Guarded(route, service, api_keys), methods=[route.method]) for route in table),
-        routing.Route("/health", health),
-        routing.Route("/version", version),
-        routing.Route("/metrics", metrics),
-    ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: no_such_route})
+    if config.profile_dir:
+        table += [Route("POST", "/start_profile", _start_profile), Route("POST", "/stop_profile", _stop_profile)]
+    pages = [] if config.disable_fastapi_docs else documentation_routes(table, root_path)
+    guard = Guard(service)
+    routes = [routing.Route(row.path, _Endpoint(row, service, guard), methods=[row.method]) for row in table + pages]
+    app = CORSMiddleware(
+        Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route}),
+        allow_origins=config.allowed_origins,
+        allow_methods=config.allowed_methods,
+        allow_headers=config.allowed_headers,
+        allow_credentials=config.allow_credentials,
+        expose_headers=["x-request-id"],
+    )
+    return Edge(app, root_path)
+
+
+@dataclasses.dataclass
+class _Endpoint:
+    row: Route | Probe
+    service: Service
+    guard: Guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if isinstance(self.row, Route):
+            await self.guard.serve(self.row, scope, receive, send)
+        else:
+            await (await self.row.handler(self.service))(scope, receive, send)
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    return error_response(error)
 
 
 def _chat(service: Service, request: Request, raw: bytes) -> Response:
+    """OpenAI's chat completions."""
     body = ChatBody.parse(raw)
     with body.errors_in_its_own_words():
         return ChatGeneration(service, body).respond(request.headers)
 
 
 def _complete(service: Service, request: Request, raw: bytes) -> Response:
+    """OpenAI's completions, with no template."""
     body = CompletionBody.parse(raw)
     with body.errors_in_its_own_words():
         return CompletionGeneration(service, body).respond(request.headers)
 
 
 def _models(service: Service, request: Request, raw: bytes) -> Response:
+    """One entry for each served name."""
     card = {
         "object": "model",
         "created": service.started,
@@ -78,6 +100,7 @@ def _models(service: Service, request: Request, raw: bytes) -> Response:
 
 
 def _tokenize(service: Service, request: Request, raw: bytes) -> Response:
+    """The ids that generation would use for a prompt or a conversation."""
     body, frontend = TokenizeBody.parse(raw), service.frontend
     service.check_model(body)
     if body.prompt is None:
@@ -94,6 +117,26 @@ def _tokenize(service: Service, request: Request, raw: bytes) -> Response:
 
 
 def _detokenize(service: Service, request: Request, raw: bytes) -> Response:
+    """The text of token ids."""
     body, frontend = DetokenizeBody.parse(raw), service.frontend
     service.check_model(body)
     return JSONResponse({"prompt": frontend.tokenizer.decode(frontend.check_ids(body.tokens, "tokens"))})
+
+
+def _start_profile(service: Service, request: Request, raw: bytes) -> Response:
+    """Starts a JAX profiler trace of the engine."""
+    return _profile(service, str(Path(service.config.profile_dir or "").expanduser()))
+
+
+def _stop_profile(service: Service, request: Request, raw: bytes) -> Response:
+    """Ends the trace, and writes it under --profile-dir."""
+    return _profile(service, None)
+
+
+def _profile(service: Service, folder: str | None) -> Response:
+    async def ask() -> Json:
+        if problem := await service.engine.profile(folder):
+            raise RequestError(f"The profiler failed: {problem}")
+        return {"profiling": folder is not None}
+
+    return WholeResponse(ask)

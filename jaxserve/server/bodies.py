@@ -1,14 +1,34 @@
 """Request bodies. A field is honoured, is metadata that cannot change the answer, or is refused by name."""
 
+import codecs
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 import pydantic_core
 
 from jaxserve.errors import RequestError, did_you_mean
+from jaxserve.server import limits
+from jaxserve.server.field_schemas import (
+    BOOLEAN,
+    LOGIT_BIAS,
+    MESSAGE,
+    OBJECT,
+    PROMPT,
+    TEXT,
+    TOKEN_IDS,
+    TOOL,
+    TOOL_CHOICE,
+    WORD,
+    any_of,
+    described,
+    integer,
+    list_of,
+    number,
+    one_of,
+)
 from jaxserve.text.grammar.structured import StructuredOutputsParams
 from jaxserve.text.params import SamplingParams, Unset
 
@@ -67,8 +87,9 @@ class Body(Strict):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        limits.check_json_shape(raw)
         try:
-            given = pydantic_core.from_json(raw, allow_inf_nan=False)
+            given = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
             raise RequestError(f"The request's body is not valid JSON: {error}.") from None
         if not isinstance(given, dict):
@@ -104,11 +125,11 @@ class ResponseFormat(Strict):
 class StructuredOutputs(Strict):
     tolerated: ClassVar[dict[str, Any]] = {"disable_additional_properties": False, "disable_fallback": _ANY}
 
-    json_schema: Any = pydantic.Field(None, alias="json")
-    regex: Any = None
-    choice: Any = None
-    grammar: Any = None
-    json_object: Any = None
+    json_schema: Any = pydantic.Field(None, alias="json", json_schema_extra=any_of(OBJECT, TEXT))
+    regex: Any = described(TEXT)
+    choice: Any = described(list_of(TEXT, 1))
+    grammar: Any = described(TEXT)
+    json_object: Any = described(BOOLEAN)
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
 
@@ -118,38 +139,38 @@ class GenerationBody(Body):
 
     tolerated: ClassVar[dict[str, Any]] = _METADATA | _NOT_SUPPORTED
 
-    n: Any = None
-    temperature: Any = None
-    top_p: Any = None
-    top_k: Any = None
-    min_p: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    repetition_penalty: Any = None
-    seed: Any = None
-    min_tokens: Any = None
-    stop: Any = None
-    stop_token_ids: Any = None
-    ignore_eos: Any = None
-    include_stop_str_in_output: Any = None
-    allowed_token_ids: Any = None
-    bad_words: Any = None
-    skip_special_tokens: Any = None
-    truncate_prompt_tokens: Any = None
-    truncation_side: Any = None
-    thinking_token_budget: Any = None
-    spaces_between_special_tokens: Any = None
+    n: Any = described(integer(1))
+    temperature: Any = described(number(0, 2))
+    top_p: Any = described(number(0, 1))
+    top_k: Any = described(integer(-1))
+    min_p: Any = described(number(0, 1))
+    presence_penalty: Any = described(number(-2, 2))
+    frequency_penalty: Any = described(number(-2, 2))
+    repetition_penalty: Any = described({"type": "number", "exclusiveMinimum": 0})
+    seed: Any = described({"type": "integer"})
+    min_tokens: Any = described(integer(0))
+    stop: Any = described(WORD, list_of(WORD))
+    stop_token_ids: Any = described(TOKEN_IDS)
+    ignore_eos: Any = described(BOOLEAN)
+    include_stop_str_in_output: Any = described(BOOLEAN)
+    allowed_token_ids: Any = described(TOKEN_IDS)
+    bad_words: Any = described(list_of(WORD))
+    skip_special_tokens: Any = described(BOOLEAN)
+    truncate_prompt_tokens: Any = described(integer(-1))
+    truncation_side: Any = described(one_of("left", "right"))
+    thinking_token_budget: Any = described(integer(0))
+    spaces_between_special_tokens: Any = described(BOOLEAN)
     prompt_logprobs: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    logit_bias: dict[str, float] = {}
+    logit_bias: Annotated[dict[str, Any], pydantic.WithJsonSchema(LOGIT_BIAS)] = {}
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
+    guided_json: Any = described(OBJECT, TEXT)
+    guided_regex: Any = described(TEXT)
+    guided_choice: Any = described(list_of(TEXT, 1))
+    guided_grammar: Any = described(TEXT)
     guided_whitespace_pattern: str | None = None
     guided_decoding_backend: Literal["auto", "guidance"] = "auto"
 
@@ -222,8 +243,8 @@ class GenerationBody(Body):
 
 
 class ConversationFields(Strict):
-    messages: list[Any] | None = None
-    tools: list[Any] | None = None
+    messages: Annotated[list[Any], pydantic.WithJsonSchema(list_of(MESSAGE, 1))] | None = None
+    tools: Annotated[list[Any], pydantic.WithJsonSchema(list_of(TOOL))] | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -233,15 +254,17 @@ class ConversationFields(Strict):
 
 
 class ChatBody(GenerationBody, ConversationFields):
+    model_config = pydantic.ConfigDict(json_schema_extra={"required": ["messages"]})
+
     logprobs: bool = False
     top_logprobs: int = 0
     include_reasoning: bool = True
-    tool_choice: Any = "auto"
+    tool_choice: Any = described(TOOL_CHOICE, default="auto")
     parallel_tool_calls: bool = True
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[Any]
+    prompt: Annotated[str | list[Any], pydantic.WithJsonSchema(PROMPT)]
     logprobs: int | None = None
     add_special_tokens: bool = True
 
@@ -252,4 +275,4 @@ class TokenizeBody(Body, ConversationFields):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Annotated[list[int], pydantic.FailFast(), pydantic.Field(max_length=limits.TOKEN_IDS)]

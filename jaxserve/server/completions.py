@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxserve.engine.request import TokenScore
 from jaxserve.errors import RequestError
+from jaxserve.server import limits
 from jaxserve.server.bodies import CompletionBody
 from jaxserve.server.generation import LOWEST_LOGPROB, Generation
 from jaxserve.server.responses import Json
@@ -45,7 +46,9 @@ class CompletionGeneration(Generation):
             replaced["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         params = body.sampling_params(**replaced)
         self._prompts: list[str | list[int]] = []
-        for content in _prompts(body.prompt):
+        contents = _prompts(body.prompt)
+        limits.check_count(len(contents), limits.CHOICES, "prompt", "prompts")
+        for content in contents:
             self.start(Prompt(content, body.add_special_tokens), params, score_only=score_only)
             self._prompts += [content] * params.n
         self._cursors: dict[int, _Cursor] = {}  # of the choices that have begun

@@ -1,28 +1,38 @@
-"""Starts the engine's process and carries requests to it and updates back."""
+"""Starts the engine's process, carries requests to it and updates back, and notices when it dies or sticks."""
 
 import asyncio
+import collections
 import contextlib
+import math
 import os
 import socket
 import subprocess
 import sys
+import time
 
 from jaxserve import engine_wire as wire
 from jaxserve.checkpoints.hub import Checkpoint
-from jaxserve.config import EngineConfig
+from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Limits, Request, Stats, Update
-from jaxserve.errors import JaxserveError, StartupError
+from jaxserve.errors import StartupError
+from jaxserve.server.backlog import Backlog
 from jaxserve.text.grammar.guide import GuideSpec, Vocabulary
 
-Inbox = asyncio.Queue[Update]
-_STOPPED = "The engine has stopped."
+Inbox = asyncio.Queue[tuple[Update, float]]  # each with the time that it came
+_STALL_SECONDS = 300
+_TICK_SECONDS = 0.5
 
 
 class EngineClient:
-    def __init__(self) -> None:
+    def __init__(self, config: ServerConfig) -> None:
         self.stats = Stats()
-        self.alive = False
+        self.failure: str | None = None  # why it takes no more work
+        self.backlog = Backlog(config.max_num_queued_reqs, config.max_num_queued_tokens)
+        self._config = config
         self._inboxes: dict[int, Inbox] = {}
+        self._silence: float | None = None  # seconds since the engine spoke, while it owes an answer
+        self._stepped = asyncio.Event()
+        self._profile_answers = collections.deque[asyncio.Queue[str | None]]()
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -33,58 +43,114 @@ class EngineClient:
                 start_new_session=True,  # Ctrl-C is for the server, which then ends the engine.
             )
 
-    def start(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        self._socket.sendall(wire.frame(wire.Start(config, str(checkpoint.folder), checkpoint.from_hub)))
+    def start(self, checkpoint: Checkpoint) -> None:
+        self._socket.sendall(wire.frame(wire.Start(self._config, str(checkpoint.folder), checkpoint.from_hub)))
+
+    def use_vocabulary(self, vocabulary: Vocabulary) -> None:
+        with contextlib.suppress(ConnectionError):  # It has refused to start, and `ready` will say why.
+            self._socket.sendall(wire.frame(wire.UseVocabulary(vocabulary)))
 
     async def ready(self) -> Limits:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
         event = await self._next_event()
         if not isinstance(event, wire.Ready):
             raise StartupError(event.message if isinstance(event, wire.Refused) else await self._cause_of_death())
-        self.alive = True
         return event.limits
 
-    async def relay(self) -> JaxserveError:
-        """Delivers updates until the engine dies; then fails every waiter and gives the cause."""
-        while isinstance(event := await self._next_event(), wire.Progress):
-            self.stats = event.stats
-            for update in event.updates:
-                self._deliver(update)
-        self.fail_all(_STOPPED)
-        return JaxserveError(await self._cause_of_death())
-
-    def use_vocabulary(self, vocabulary: Vocabulary) -> None:
-        with contextlib.suppress(ConnectionError):  # It has refused to start, and `ready` will say why.
-            self._socket.sendall(wire.frame(wire.UseVocabulary(vocabulary)))
+    async def relay(self) -> str:
+        """Delivers updates until the engine dies or sticks; then fails every waiter and gives the cause."""
+        watchers = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch_for_stall())]
+        try:
+            cause = await next(asyncio.as_completed(watchers))
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+        self.fail_all(cause or "The engine has stopped.")
+        return cause or await self._cause_of_death()
 
     def add(self, requests: list[Request], guide: GuideSpec | None) -> Inbox:
+        self._send(wire.Add(requests, guide))
         inbox = Inbox()
         self._inboxes |= {request.id: inbox for request in requests}
-        if self.alive:
-            self._writer.write(wire.frame(wire.Add(requests, guide)))
-        else:
-            self.fail_all(_STOPPED)
+        if self.failure:
+            self.fail_all(self.failure)
         return inbox
 
     def abort(self, request_ids: list[int]) -> None:
         if running := [request_id for request_id in request_ids if self._inboxes.pop(request_id, None)]:
-            self._writer.write(wire.frame(wire.Abort(running)))
+            self._send(wire.Abort(running))
+        for request_id in running:
+            self.backlog.leave(request_id)
+
+    async def runs_a_step(self, probe: Request) -> bool:
+        """A busy engine proves it with its next step, so that probes neither queue nor add work."""
+        if not self._inboxes:
+            update, _ = await self.add([probe], None).get()
+            return not update.error
+        self._stepped.clear()
+        await self._stepped.wait()
+        return not self.failure
+
+    async def profile(self, folder: str | None) -> str | None:
+        """Starts a trace into `folder`, or ends it. Gives what went wrong, if anything."""
+        if self.failure:
+            return self.failure
+        self._profile_answers.append(answer := asyncio.Queue[str | None]())
+        self._send(wire.Profile(folder))
+        return await answer.get()
 
     def fail_all(self, message: str) -> None:
         """Takes no more work, and ends what there is with an error."""
-        self.alive = False
+        self.failure, now = message, time.monotonic()
         for request_id in list(self._inboxes):
-            self._deliver(Update(request_id, [], finish_reason="error", error=message))
+            self._deliver(Update(request_id, [], finish_reason="error", error=message), now)
+        while self._profile_answers:
+            self._profile_answers.popleft().put_nowait(message)
+        self._stepped.set()
 
     def close(self) -> None:
         self._process.kill()  # It holds nothing that needs saving.
-        self._process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # One that is stuck in a driver may never go.
+            self._process.wait(30)
 
-    def _deliver(self, update: Update) -> None:
+    def _send(self, command: wire.Command) -> None:
+        if not self.failure:
+            self._writer.write(wire.frame(command))
+            self._silence = self._silence or 0
+
+    async def _listen(self) -> str | None:
+        """Ends when the engine does, with the cause if it gave one."""
+        while event := await self._next_event():
+            if isinstance(event, wire.Refused):
+                return event.message
+            if isinstance(event, wire.Progress):
+                self.stats, now = event.stats, time.monotonic()
+                for update in event.updates:
+                    self._deliver(update, now)
+                self._stepped.set()
+            elif isinstance(event, wire.Profiled) and self._profile_answers:
+                self._profile_answers.popleft().put_nowait(event.error)
+            self._silence = 0 if self._inboxes or self.stats.running or self.stats.waiting else None
+        return None
+
+    async def _watch_for_stall(self) -> str:
+        """Counts ticks, not time, so that pausing the whole machine or container is no stall."""
+        limit = self._config.engine_stall_timeout
+        if limit is None:  # An interpreted step can take any time.
+            limit = math.inf if self._config.kernels.startswith("interpret") else _STALL_SECONDS
+        while (self._silence or 0) <= limit:
+            await asyncio.sleep(_TICK_SECONDS)
+            if self._silence is not None:
+                self._silence += _TICK_SECONDS
+        return f"The engine is stuck: it has work, and has finished no step for {limit:g} s (--engine-stall-timeout)."
+
+    def _deliver(self, update: Update, now: float) -> None:
         if inbox := self._inboxes.get(update.request_id):
-            inbox.put_nowait(update)
+            inbox.put_nowait((update, now))
+            self.backlog.prefilled(update.request_id)
             if update.finish_reason:
                 del self._inboxes[update.request_id]
+                self.backlog.leave(update.request_id)
 
     async def _next_event(self) -> wire.Event | None:
         try:

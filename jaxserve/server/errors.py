@@ -2,6 +2,7 @@
 
 import http
 import logging
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,13 @@ class UnknownModelError(RequestError):
     pass
 
 
+class UnavailableError(HTTPException):
+    """The server is full or stopping. Clients retry a 503, here or elsewhere."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message, {"retry-after": "1"})
+
+
 def status_of(error: Exception) -> int:
     if isinstance(error, RequestError):
         return 404 if isinstance(error, UnknownModelError) else 400
@@ -29,16 +37,33 @@ def status_of(error: Exception) -> int:
 def message_of(error: Exception) -> str:
     if isinstance(error, HTTPException):
         return error.detail
-    return str(error) if isinstance(error, JaxserveError) else "Internal error: see the server's log."
+    return _printable(str(error)) if isinstance(error, JaxserveError) else "Internal error: see the server's log."
 
 
 def error_body(error: Exception) -> dict[str, Any]:
-    status, param = status_of(error), error.param if isinstance(error, RequestError) else None
+    status, param = (
+        status_of(error),
+        _printable(error.param) if isinstance(error, RequestError) and error.param else None,
+    )
     kind = _TYPES.get(status, http.HTTPStatus(status).phrase)
     return {"error": {"message": message_of(error), "type": kind, "param": param, "code": status}}
 
 
-def error_response(error: Exception, shape: Callable[[Exception], dict[str, Any]] = error_body) -> Response:
-    if not isinstance(error, JaxserveError | HTTPException | ClientDisconnect):
-        logger.error("A request failed.", exc_info=error)
+def error_response(
+    error: Exception, shape: Callable[[Exception], dict[str, Any]] = error_body, request_id: str = ""
+) -> Response:
+    log_if_bug(error, request_id)
     return JSONResponse(shape(error), status_of(error), getattr(error, "headers", None))
+
+
+def log_if_bug(error: Exception, request_id: str) -> None:
+    """Without the exception's own message, which may quote the prompt."""
+    if not isinstance(error, JaxserveError | HTTPException | ClientDisconnect):
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("Request %r failed with %s. Traceback:\n%s", request_id, type(error).__name__, frames)
+
+
+def _printable(text: str) -> str:
+    """It may quote the request: at any length, and with half of a surrogate pair."""
+    short = text if len(text) <= 2000 else f"{text[:1000]}...{text[-1000:]}"
+    return short.encode(errors="backslashreplace").decode()

@@ -8,10 +8,12 @@ import uuid
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import ClassVar
 
+from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from jaxserve.errors import RequestError
 from jaxserve.outputs import prompt_logprobs
+from jaxserve.server import limits
 from jaxserve.server.bodies import GenerationBody, StreamOptions
 from jaxserve.server.responses import EventStream, Json, WholeResponse
 from jaxserve.server.service import Service
@@ -21,8 +23,7 @@ from jaxserve.text.reply import Delta, Reply, Token
 from jaxserve.version import __version__
 
 LOWEST_LOGPROB = -9999.0
-# The engine holds a copy of the prompt for each choice, and no request may exhaust its memory.
-_MOST_CHOICES, _MOST_PROMPT_TOKENS = 16384, 1 << 23
+_MANY_TOKENS = 256  # A reply with more is put together in a thread, since with logprobs that can take long.
 
 
 class Generation(abc.ABC):
@@ -34,11 +35,14 @@ class Generation(abc.ABC):
 
     def __init__(self, service: Service, body: GenerationBody) -> None:
         service.check_model(body)
+        limits.check_count(len(body.request_id or ""), limits.LABEL_CHARACTERS, "request_id", "characters")
+        service.engine.backlog.check_room()  # Before the work of rendering and tokenising.
         self.service = service
         self.tokenizer = service.frontend.tokenizer
         self._body = body
         self.replies: list[Reply] = []  # by choice: `n` for the first prompt, then `n` for the second...
         self._samples = 1
+        self._token_ids = self._grammar_characters = 0
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = self._reasoning_tokens = 0
 
     @abc.abstractmethod
@@ -69,14 +73,11 @@ class Generation(abc.ABC):
             raise RequestError(message, "max_tokens")
         prompt = dataclasses.replace(prompt, cache_salt=self._body.cache_salt, priority=self._body.priority)
         replies = self.service.frontend.start_replies(prompt, params, score_only=score_only)
+        self._check_size(replies)
+        self.service.admit(replies)
         self.replies += replies
         self._samples = params.n
         self._prompt_tokens += len(replies[0].request.prompt)
-        if len(self.replies) > _MOST_CHOICES or self._prompt_tokens * params.n > _MOST_PROMPT_TOKENS:
-            limits = f"{_MOST_CHOICES} choices and {_MOST_PROMPT_TOKENS} prompt tokens"
-            raise RequestError(
-                f"A request may have {limits}, each prompt counting n times.", "n" if params.n > 1 else "prompt"
-            )
 
     def respond(self, headers: Mapping[str, str]) -> Response:
         label = self._body.request_id or headers.get("x-request-id") or uuid.uuid4().hex
@@ -107,10 +108,30 @@ class Generation(abc.ABC):
             ]
         return fields
 
+    def _check_size(self, added: list[Reply]) -> None:
+        self._token_ids += limits.token_ids_in(added[0].request) * len(added)
+        guide = added[0].steering.guide
+        self._grammar_characters += len(guide.grammar or "") if guide else 0
+        param = "n" if len(added) > 1 else "prompt"
+        if len(self.replies) + len(added) > limits.CHOICES:
+            raise RequestError(f"A request may have at most {limits.CHOICES} choices: n for each prompt.", param)
+        if self._token_ids > limits.TOKEN_IDS:
+            counted = "prompt, its prompt_logprobs, logit_bias, allowed_token_ids, stop_token_ids and bad_words"
+            message = f"A request may have at most {limits.TOKEN_IDS} token ids. Each {counted} count n times."
+            raise RequestError(message, param)
+        if self._grammar_characters > limits.GRAMMAR_CHARACTERS:
+            message = f"A request may have at most {limits.GRAMMAR_CHARACTERS} characters of grammar, over each prompt."
+            raise RequestError(message, "prompt")
+
     async def _whole(self) -> Json:
         async with contextlib.aclosing(self.service.run(self.replies, self._samples)) as deltas:
             async for index, delta in deltas:
                 self._count(index, delta)
+        scored = 0 if self.replies[0].prompt_scores is None else self._prompt_tokens
+        is_long = self._completion_tokens + scored > _MANY_TOKENS
+        return await run_in_threadpool(self._assemble) if is_long else self._assemble()
+
+    def _assemble(self) -> Json:
         wholes = enumerate(reply.whole() for reply in self.replies)
         choices = [self._choice(index, whole, self.whole_choice(index, whole)) for index, whole in wholes]
         return self._envelope | {"choices": choices, "usage": self._usage()} | self.top_level()

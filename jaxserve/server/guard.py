@@ -1,23 +1,32 @@
-"""What stands in front of every route in the table."""
+"""What stands in front of every route in the table: the key, the body's size, the drain and the shape of errors."""
 
+import hashlib
 import hmac
-from collections.abc import Sequence
+import os
 
-from starlette.concurrency import run_in_threadpool
+import anyio.to_thread
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from jaxserve.server.errors import error_response
+from jaxserve.server import limits
+from jaxserve.server.errors import UnavailableError, error_response
 from jaxserve.server.routes import Route
 from jaxserve.server.service import Service
 
+_LARGE_BODY_BYTES = 1 << 18
 
-class Guarded:
-    def __init__(self, route: Route, service: Service, api_keys: Sequence[str]) -> None:
-        self._route, self._service, self._api_keys = route, service, api_keys
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+class Guard:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        keys = service.config.api_key or filter(None, [os.environ.get("VLLM_API_KEY", "").strip()])
+        self._key_digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
+        # Large bodies take turns on threads of their own. That bounds their memory, and small ones never wait for them.
+        self._large_bodies = anyio.CapacityLimiter(2)
+
+    async def serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
         request, has_begun = Request(scope, receive), False
 
         async def watched_send(message: Message) -> None:
@@ -26,20 +35,42 @@ class Guarded:
             await send(message)
 
         try:
-            _check_key(request, self._api_keys)
-            response = await run_in_threadpool(self._route.handler, self._service, request, await request.body())
-            await response(scope, receive, watched_send)
+            self._check_key(request)
+            if refusal := self._service.refusal:
+                raise UnavailableError(refusal)
+            with self._service.visit(request.headers["x-request-id"]):
+                response = await self._handle(route, request)
+                await response(scope, receive, watched_send)
         except Exception as error:
             if has_begun:
                 raise
-            await error_response(error, self._route.error_body)(scope, receive, send)
+            await error_response(error, route.error_body, request.headers["x-request-id"])(scope, receive, send)
+
+    async def _handle(self, route: Route, request: Request) -> Response:
+        limits.check_count(len(request.headers["x-request-id"]), limits.LABEL_CHARACTERS, "X-Request-Id", "characters")
+        raw = await _read_body(request)
+        limiter = self._large_bodies if len(raw) > _LARGE_BODY_BYTES else None
+        return await anyio.to_thread.run_sync(route.handler, self._service, request, raw, limiter=limiter)
+
+    def _check_key(self, request: Request) -> None:
+        """Digests are compared, and all of them, so that the time taken tells nothing about any key or its length."""
+        if not self._key_digests:
+            return
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        offered = [request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+        digests = [hashlib.sha256(given.encode("latin-1")).digest() for given in offered]
+        if not sum(hmac.compare_digest(digest, known) for digest in digests for known in self._key_digests):
+            raise HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
 
 
-def _check_key(request: Request, api_keys: Sequence[str]) -> None:
-    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    offered = [request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
-    matches = [
-        hmac.compare_digest(given.encode("latin-1"), key.encode()) for given in offered for key in api_keys if given
-    ]
-    if api_keys and not any(matches):
-        raise HTTPException(401, "The API key is missing or wrong.")
+async def _read_body(request: Request) -> bytes:
+    def check(size: int) -> None:
+        if size > limits.BODY_BYTES:
+            raise HTTPException(413, f"The request's body may have at most {limits.BODY_BYTES} bytes.")
+
+    check(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        check(len(body))
+    return bytes(body)

@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
-import os
 import signal
 import socket
+import ssl
+import time
 from collections.abc import Callable, Iterator
 
 import uvicorn
 
 from jaxserve.config import ServerConfig
+from jaxserve.errors import JaxserveError
 from jaxserve.server.app import build_app
 from jaxserve.server.engine_client import EngineClient
 from jaxserve.server.service import Service
@@ -18,6 +21,8 @@ from jaxserve.server.status import log_status
 from jaxserve.text.frontend import Frontend
 
 logger = logging.getLogger(__name__)
+
+_LAST_WORDS_SECONDS = 2  # for which probes get a 503 from a server whose engine is gone
 
 
 class _Server(uvicorn.Server):
@@ -27,36 +32,65 @@ class _Server(uvicorn.Server):
 
 
 async def run(
-    config: ServerConfig, frontend: Frontend, engine: EngineClient, listen: Callable[[], socket.socket]
+    config: ServerConfig,
+    frontend: Frontend,
+    engine: EngineClient,
+    listen: Callable[[], socket.socket],
+    tls: ssl.SSLContext | None,
 ) -> None:
     engine.use_vocabulary(frontend.vocabulary)
     frontend.vocabulary.prepare()
     frontend.limits = await engine.ready()
-    api_keys = config.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
     service = Service(config, frontend, engine)
-    server = _Server(
-        uvicorn.Config(
-            build_app(service, api_keys),
-            log_level=config.uvicorn_log_level,
-            access_log=not config.disable_uvicorn_access_log,
-            lifespan="off",
-            timeout_graceful_shutdown=5,  # for a client that has stopped reading
-        )
-    )
-
-    def stop(*_: object) -> None:
-        engine.fail_all("The server is shutting down.")
-        server.should_exit = True
-
+    server = _http_server(service, tls)
+    gc.freeze()  # No stream should wait for a walk over all that start-up made.
+    signals = asyncio.Queue[int]()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    relay = asyncio.create_task(engine.relay())
-    relay.add_done_callback(stop)
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     listener = listen()  # Only now, so that a probe is refused rather than left waiting while the model loads.
-    host = f"[{config.host}]" if ":" in config.host else config.host
-    logger.info("Serving %s on http://%s:%d", config.model_names[0], host, listener.getsockname()[1])
-    status = asyncio.create_task(log_status(service, 10))
+    host, scheme = f"[{config.host}]" if ":" in config.host else config.host, "https" if tls else "http"
+    logger.info("Serving %s on %s://%s:%d", config.model_names[0], scheme, host, listener.getsockname()[1])
+
+    ending = asyncio.create_task(_until_the_end(service, signals))
+    ending.add_done_callback(lambda _: setattr(server, "should_exit", True))
     await server.serve([listener])
+    await ending
+
+
+def _http_server(service: Service, tls: ssl.SSLContext | None) -> uvicorn.Server:
+    settings = uvicorn.Config(
+        build_app(service),
+        log_level=service.config.uvicorn_log_level,
+        access_log=not service.config.disable_uvicorn_access_log,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=5,  # for a client that has stopped reading
+    )
+    settings.load()
+    settings.ssl = tls
+    return _Server(settings)
+
+
+async def _until_the_end(service: Service, signals: asyncio.Queue[int]) -> None:
+    """Returns after a signal and its drain, and raises if the engine fails."""
+    failure, drained = asyncio.create_task(service.engine.relay()), asyncio.create_task(_drain(service, signals))
+    status = asyncio.create_task(log_status(service))
+    await asyncio.wait([failure, drained], return_when=asyncio.FIRST_COMPLETED)
     status.cancel()
-    if relay.done():
-        raise relay.result()
+    if failure.done():
+        service.engine.close()  # A stuck one would keep the device.
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        raise JaxserveError(failure.result())
+    service.engine.fail_all("The server is shutting down.")
+
+
+async def _drain(service: Service, signals: asyncio.Queue[int]) -> None:
+    """Waits for a signal, then for the requests in flight, until time runs out or a second signal comes."""
+    await signals.get()
+    service.is_draining = True
+    timeout = service.config.shutdown_timeout
+    if timeout and service.in_flight:
+        logger.info("Draining %d requests for up to %g s. Another signal ends them now.", service.in_flight, timeout)
+    deadline = time.monotonic() + timeout
+    while service.in_flight and signals.empty() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.05)

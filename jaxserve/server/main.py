@@ -4,24 +4,42 @@ import asyncio
 import contextlib
 import errno
 import functools
+import resource
+import signal
 import socket
+import sys
 from collections.abc import Iterator
 
 from jaxserve.checkpoints.hub import find_checkpoint
 from jaxserve.config import ServerConfig
 from jaxserve.errors import StartupError
 from jaxserve.server.engine_client import EngineClient
+from jaxserve.server.tls import tls_context
 from jaxserve.text.frontend import Frontend
 
 
 def serve(config: ServerConfig) -> None:
+    tls = tls_context(config)
+    _allow_many_connections()
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit(0)
+    )  # Until it serves. A container's first process has no default.
     # The engine's process imports JAX while the hub is asked, and loads while the tokenizer does.
-    with _bind(config) as listener, contextlib.closing(EngineClient()) as engine:
+    with _bind(config) as listener, contextlib.closing(EngineClient(config)) as engine:
         from jaxserve.server.lifetime import run  # The web libraries are slow to import too.
 
         checkpoint = find_checkpoint(config.model, config.revision, config.download_dir)
-        engine.start(config, checkpoint)
-        asyncio.run(run(config, Frontend(config, checkpoint), engine, functools.partial(_listen, config, listener)))
+        engine.start(checkpoint)
+        asyncio.run(
+            run(config, Frontend(config, checkpoint), engine, functools.partial(_listen, config, listener), tls)
+        )
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < 65536:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard < 0 else min(hard, 65536), hard))
 
 
 def _listen(config: ServerConfig, listener: socket.socket) -> socket.socket:

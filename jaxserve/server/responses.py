@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
@@ -10,10 +9,8 @@ import msgspec
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from jaxserve.errors import JaxserveError
-from jaxserve.server.errors import error_body
-
-logger = logging.getLogger(__name__)
+from jaxserve.server.errors import error_body, log_if_bug
+from jaxserve.server.service import current_visit
 
 Json = dict[str, Any]
 
@@ -43,8 +40,7 @@ class EventStream(Response):
             async for chunk in self._chunks:
                 yield b"data: %b\n\n" % msgspec.json.encode(chunk)
         except Exception as error:  # The status line has gone, so the error becomes the last event.
-            if not isinstance(error, JaxserveError):
-                logger.exception("A stream failed.")
+            log_if_bug(error, current_visit().request_id)
             yield b"data: %b\n\n" % msgspec.json.encode(error_body(error))
         yield b"data: [DONE]\n\n"
 

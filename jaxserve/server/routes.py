@@ -1,7 +1,7 @@
 """What a row in the table of routes is."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
 import pydantic
@@ -22,3 +22,12 @@ class Route:
     handler: Callable[[Service, Request, bytes], Response]
     body: type[pydantic.BaseModel] | None = None
     error_body: Callable[[Exception], dict[str, Any]] = errors.error_body  # The status is `errors.status_of`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """A route that needs no key and takes no body."""
+
+    method: Literal["GET", "POST"]
+    path: str
+    handler: Callable[[Service], Awaitable[Response]]

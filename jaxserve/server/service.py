@@ -1,11 +1,16 @@
 """What the routes share: the model's names, the frontend, and running replies on the engine."""
 
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any
 
 from jaxserve.config import ServerConfig
 from jaxserve.errors import GenerationError, RequestError
+from jaxserve.server import limits
 from jaxserve.server.bodies import Body, ConversationFields
 from jaxserve.server.engine_client import EngineClient
 from jaxserve.server.errors import UnknownModelError
@@ -17,6 +22,23 @@ from jaxserve.text.reply import Delta, Reply
 from jaxserve.text.template import Chat
 
 
+@dataclasses.dataclass
+class Visit:
+    """One HTTP request."""
+
+    request_id: str = ""
+    arrived: float = dataclasses.field(default_factory=time.monotonic)
+    admitted: list[int] = dataclasses.field(default_factory=list)  # its places in the backlog
+
+
+_visit = contextvars.ContextVar[Visit]("visit")
+
+
+def current_visit() -> Visit:
+    """A route's thread and its response's tasks all see the one that the guard began."""
+    return _visit.get(Visit())
+
+
 class Service:
     def __init__(self, config: ServerConfig, frontend: Frontend, engine: EngineClient) -> None:
         self.config = config
@@ -24,6 +46,32 @@ class Service:
         self.engine = engine
         self.metrics = Metrics(config.model_names[0], frontend.limits, lambda: engine.stats)
         self.started = int(time.time())
+        self.in_flight = 0  # HTTP requests
+        self.is_draining = False
+        frontend.prompts.longest_text = limits.TEXT_CHARACTERS
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the server takes no more work, if it does not."""
+        return "The server is shutting down." if self.is_draining else self.engine.failure
+
+    @contextlib.contextmanager
+    def visit(self, request_id: str) -> Iterator[None]:
+        token = _visit.set(visit := Visit(request_id))
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+            _visit.reset(token)
+            for admitted in visit.admitted:  # Those that never reached the engine.
+                self.engine.backlog.leave(admitted)
+
+    def admit(self, replies: Sequence[Reply]) -> None:
+        """Takes places in the backlog, or raises. A request's later prompts do not wait for its own earlier tokens."""
+        admitted = current_visit().admitted
+        self.engine.backlog.join([reply.request for reply in replies], by_tokens=not admitted)
+        admitted += [reply.request.id for reply in replies]
 
     def check_model(self, body: Body) -> None:
         if body.model and body.model not in self.config.model_names:
@@ -34,6 +82,8 @@ class Service:
         if fields.chat_template and not self.config.trust_request_chat_template:
             message = "A request's own chat_template needs the server's --trust-request-chat-template."
             raise RequestError(message, "chat_template")
+        limits.check_count(len(fields.messages or ()), limits.MESSAGES, "messages", "items")
+        limits.check_count(len(fields.tools or ()), limits.TOOLS, "tools", "items")
         chat = Chat(
             messages=fields.messages or [],
             tools=fields.tools,
@@ -51,16 +101,18 @@ class Service:
     async def run(self, replies: Sequence[Reply], samples: int) -> AsyncGenerator[tuple[int, Delta], None]:
         """Yields deltas with their reply's index. Closing it early aborts the rest. Each prompt has `samples`."""
         running = {reply.request.id: index for index, reply in enumerate(replies)}
-        meter = Meter(self.metrics, replies, samples, time.monotonic())
+        meter = Meter(self.metrics, replies, samples, current_visit().arrived)
         inbox = self.engine.add([reply.request for reply in replies], replies[0].steering.guide)
         try:
             while running:
-                update = await inbox.get()
+                if inbox.qsize() % 64 == 63:  # A client that has fallen far behind takes turns with the others.
+                    await asyncio.sleep(0)
+                update, arrived = await inbox.get()
                 if (index := running.get(update.request_id)) is None:  # It came after a stop string.
                     continue
                 reply = replies[index]
                 delta = reply.feed(update)
-                meter.record(index, update, delta, time.monotonic())
+                meter.record(index, update, delta, arrived)
                 if delta.finish_reason:
                     self.engine.abort([update.request_id])
                     del running[update.request_id]

@@ -10,12 +10,14 @@ from jaxserve.server.service import Service
 logger = logging.getLogger(__name__)
 
 
-async def log_status(service: Service, interval: float) -> None:
+async def log_status(service: Service) -> None:
     """Rates are since the last line. An idle server says nothing."""
+    if service.config.disable_log_stats:
+        return
     metrics = service.metrics
     then, before, prompted, generated = time.monotonic(), Stats(), 0, 0
     while True:
-        await asyncio.sleep(interval)
+        await asyncio.sleep(service.config.log_stats_interval)
         now, stats = time.monotonic(), service.engine.stats
         if (
             stats.running

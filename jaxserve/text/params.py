@@ -93,7 +93,7 @@ def _list_of(check: Check, longest: float = math.inf) -> Check:
 
 
 def _text(value: Any) -> bool:
-    return isinstance(value, str) and value != ""
+    return isinstance(value, str) and 0 < len(value) <= 1024
 
 
 def _bias(value: Any) -> bool:
@@ -117,7 +117,10 @@ _RULES: dict[str, tuple[Check, str]] = {
     "seed": (_integer(-(2**63), 2**63 - 1), "a signed 64-bit integer"),
     "max_tokens": (_integer(1), "an integer of at least 1"),
     "min_tokens": _COUNT,
-    "stop": (lambda value: _text(value) or _list_of(_text, 256)(value), "a non-empty string or a list of up to 256"),
+    "stop": (
+        lambda value: _text(value) or _list_of(_text, 256)(value),
+        "a string of 1 to 1024 characters, or a list of up to 256",
+    ),
     "stop_token_ids": (_list_of(is_integer), "a list of token ids"),
     "ignore_eos": _BOOLEAN,
     "include_stop_str_in_output": _BOOLEAN,
@@ -126,7 +129,10 @@ _RULES: dict[str, tuple[Check, str]] = {
         lambda value: _list_of(is_integer)(value) and len(value) > 0,
         "a non-empty list of token ids",
     ),
-    "bad_words": (_list_of(lambda word: _text(word) and not word.isspace(), 1024), "up to 1024 strings, none blank"),
+    "bad_words": (
+        _list_of(lambda word: _text(word) and not word.isspace(), 1024),
+        "up to 1024 strings of up to 1024 characters, none blank",
+    ),
     "logprobs": _COUNT,
     "prompt_logprobs": _COUNT,
     "skip_special_tokens": _BOOLEAN,
@@ -134,6 +140,6 @@ _RULES: dict[str, tuple[Check, str]] = {
     "truncate_prompt_tokens": (lambda value: _integer(-1)(value) and value != 0, "an integer of at least 1, or -1"),
     "truncation_side": (lambda value: value in ("left", "right"), "left or right"),
     "structured_outputs": (lambda value: isinstance(value, StructuredOutputsParams), "a StructuredOutputsParams"),
-    "thinking_token_budget": _COUNT,
+    "thinking_token_budget": (_integer(0, 2**63 - 1), "a 64-bit integer of at least 0"),
     "spaces_between_special_tokens": _BOOLEAN,
 }

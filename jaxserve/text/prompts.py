@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from pathlib import Path
 
 from jaxserve.config import EngineConfig
@@ -25,6 +26,8 @@ class Prompt:
 
 
 class PromptBuilder:
+    longest_text: float = math.inf  # in characters; a server sets it
+
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, end_ids: frozenset[int], model_type: str) -> None:
         self._tokenizer = tokenizer
         self._end_ids = end_ids
@@ -68,6 +71,10 @@ class PromptBuilder:
     def token_ids(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt.content, str):
             return prompt.content
+        if len(prompt.content) > self.longest_text:
+            limit = f"at most {self.longest_text} characters, not {len(prompt.content)}"
+            message = f"Whatever the maximum context length, the text of a prompt may have {limit}."
+            raise RequestError(message, "messages" if prompt.is_chat else "prompt")
         ids = self._tokenizer.encode(prompt.content, add_special_tokens=prompt.add_special_tokens)
         if not prompt.add_special_tokens or self._bos is None:
             return ids

@@ -126,7 +126,9 @@ class Reply:
         if self._thought:
             reasoning, text = self._thought.feed(text, last=last)
             delta.reasoning += reasoning
-        answer, stop = self._stops.feed(text, may_stop=self.length > self._params.min_tokens, last=last)
+        in_call = self._calls is not None and self._calls.in_call  # A stop there would leave a fragment of it.
+        may_stop = self.length > self._params.min_tokens and not in_call
+        answer, stop = self._stops.feed(text, may_stop=may_stop, last=last)
         self._cut += len(text) - len(answer)
         if self._calls:
             answer, pieces = self._calls.feed(answer, last=last or stop is not None)

@@ -99,11 +99,11 @@ class Steerer:
 def _checked(grammars: list[dict[str, Any]], vocabulary: Vocabulary, param: str) -> str:
     try:
         grammar = json.dumps({"grammars": grammars}, allow_nan=False)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{param} is not JSON: {error}.", param) from None
     if len(grammar) > LONGEST_GRAMMAR:
         raise RequestError(f"{param} makes a grammar of more than {LONGEST_GRAMMAR} characters.", param)
-    if problem := vocabulary.matcher(grammar).get_error():
+    if problem := vocabulary.matcher(grammar).deep_copy().get_error():
         raise RequestError(
             f"{param} cannot be enforced: {' '.join(problem.partition('<state>')[0].split())[:500]}", param
         )

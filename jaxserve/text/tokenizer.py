@@ -1,12 +1,16 @@
 """A checkpoint's tokenizer, with the rule for BOS and the exact bytes of each token."""
 
+import codecs
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from jaxserve.checkpoints.hub import Checkpoint
+from jaxserve.checkpoints.hub import Checkpoint, check_not_pointer, small_files
 from jaxserve.errors import RequestError, StartupError
 
 # Byte-level BPE writes the printable bytes as themselves, and the others as the code points from 256 on.
@@ -81,10 +85,28 @@ def _load(checkpoint: Checkpoint) -> Any:
     from transformers import AutoTokenizer  # Slow to import.
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        with _without_boms(checkpoint.folder) as folder:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
         cause = " ".join(str(error).split())
         raise StartupError(f"Cannot load the tokenizer of {checkpoint.name}: {cause}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise StartupError(f"The tokenizer of {checkpoint.name} has no tokenizer.json form, which jaxserve needs.")
     return tokenizer
+
+
+@contextlib.contextmanager
+def _without_boms(folder: Path) -> Iterator[Path]:
+    """transformers refuses JSON that starts with a BOM, and would put a template's BOM in every prompt."""
+    contents = {path: path.read_bytes() for path in small_files(folder)}
+    for path in contents:
+        check_not_pointer(path)
+    if not any(content.startswith(codecs.BOM_UTF8) for content in contents.values()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for path, content in contents.items():
+            copy = Path(scratch) / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(content.removeprefix(codecs.BOM_UTF8))
+        yield Path(scratch)

@@ -1,9 +1,7 @@
 """Many requests at once, a tight pool, and clients that leave."""
 
 import concurrent.futures
-import json
 import random
-import socket
 
 import pytest
 
@@ -76,14 +74,9 @@ def test_scoring_prompts_of_every_length_compiles_nothing(tight):  # fault C1
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_closed_connection_frees_its_request(server, stream):  # fault O2
     aborted = server.metric("request_success_total", finished_reason="abort")
-    body = json.dumps({"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "n": 16, "stream": stream})
-    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
-        connection.sendall(
-            f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+    with server.send(COMPLETIONS, prompt="a", max_tokens=4000, ignore_eos=True, n=16, stream=stream):
         wait_until(lambda: server.metric("kv_cache_usage_perc") > 0)
-    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-    wait_until(lambda: not any(map(server.metric, gauges)))
+    server.wait_until_idle()
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 16
     assert "Traceback" not in server.log_file.read_text()
 
@@ -94,3 +87,34 @@ def test_counters_agree_with_usage(server):
     usage = server.post(COMPLETIONS, prompt=["a", "why"], n=2)["usage"]
     gained = [server.metric(name) - start for name, start in zip(names, before, strict=True)]
     assert gained == [usage["prompt_tokens"], usage["completion_tokens"]]
+
+
+def test_the_histograms_describe_the_replies(server):
+    def totals():
+        names = (sample for sample in server.samples() if sample.name.endswith(("_count", "_sum")))
+        return {sample.name.removeprefix("vllm:"): sample.value for sample in names}
+
+    before = totals()
+    server.post(COMPLETIONS, prompt=[[1] * 3, [1] * 7], n=2, max_tokens=5, ignore_eos=True)
+    gained = {name: value - before[name] for name, value in totals().items()}
+    counts = {name.removesuffix("_count"): value for name, value in gained.items() if name.endswith("_count")}
+    assert counts == {
+        "time_to_first_token_seconds": 4,
+        "inter_token_latency_seconds": 16,
+        "request_time_per_output_token_seconds": 4,
+        "e2e_request_latency_seconds": 4,
+        **{f"request_{part}_time_seconds": 4 for part in ("queue", "prefill", "decode")},
+        "request_prompt_tokens": 4,
+        "request_generation_tokens": 4,
+        "request_max_num_generation_tokens": 2,
+    }
+    assert [gained[f"request_{kind}_tokens_sum"] for kind in ("prompt", "generation", "max_num_generation")] == [
+        20,
+        20,
+        10,
+    ]
+    decoding = gained["request_decode_time_seconds_sum"]
+    assert gained["inter_token_latency_seconds_sum"] == pytest.approx(decoding)
+    assert gained["e2e_request_latency_seconds_sum"] == pytest.approx(
+        gained["time_to_first_token_seconds_sum"] + decoding
+    )

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import json
 import re
+import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,9 +40,10 @@ class Server:
     process: subprocess.Popen
     log_file: Path
     url: str
+    verify: ssl.SSLContext | bool = True
 
     def __post_init__(self):
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=self.verify)
         self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="any", max_retries=0)
 
     def post(self, path, **body):
@@ -55,6 +59,37 @@ class Server:
         assert (done, nothing) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
+    def send(self, path, **body):
+        """A connection that has sent its request, and reads nothing unless it is told to."""
+        content = json.dumps(body)
+        connection = socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=120)
+        connection.sendall(
+            f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+        )
+        return connection
+
+    @property
+    def engine(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+    @contextlib.contextmanager
+    def engine_paused(self):
+        engine = self.engine
+        engine.suspend()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                engine.resume()
+
+    def load(self):
+        return self.http.get("/load").json()["server_load"]
+
+    def wait_until_idle(self):
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        wait_until(lambda: not self.load() and not any(map(self.metric, gauges)))
+
     def samples(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return [sample for family in families for sample in family.samples]
@@ -65,17 +100,17 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(*arguments, env=None):
+def running_server(*arguments, env=None, verify=True):
     command = [*JAXSERVE, "serve", *map(str, arguments), "--host", "127.0.0.1", "--port", "0"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as process:
         log_file = Path(log.name)
 
         def address():
             assert process.poll() is None, log_file.read_text()
-            return re.search(r"Serving .* on (http://\S+)\n", log_file.read_text())
+            return re.search(r"Serving .* on (https?://\S+)\n", log_file.read_text())
 
         try:
-            server = Server(process, log_file, wait_until(address, 600)[1])
+            server = Server(process, log_file, wait_until(address, 600)[1], verify)
             with server.http, server.sdk:
                 yield server
         finally:

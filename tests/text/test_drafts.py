@@ -53,6 +53,15 @@ def test_a_group_of_tokens_is_read_as_if_they_came_one_by_one(frontend_for, stop
         assert read(size) == alone
 
 
+@pytest.mark.parametrize("stop", ["\n", '"', "arguments", "}"])
+def test_a_stop_string_does_not_cut_a_call(frontend_for, stop):
+    frontend = frontend_for()
+    reply = start(frontend, {"tools": TOOLS}, stop=stop)
+    whole = reply.feed(Update(0, frontend.tokenizer.encode(f"{CALL} so{stop}then"), finish_reason="length"))
+    assert [(call.name, call.arguments) for call in whole.calls] == [("f", "{}")]
+    assert (whole.finish_reason, whole.stop_reason, "then" in whole.content) == ("tool_calls", stop, False)
+
+
 def plain(constraint):
     return constraint._replace(allowed=None if constraint.allowed is None else constraint.allowed.tobytes())
 

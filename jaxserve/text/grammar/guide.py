@@ -57,8 +57,8 @@ class Vocabulary:
             _ = self.tokenizer
 
     def matcher(self, grammar: str) -> "LLMatcher":
-        """Compiling can take a second, and releases the GIL. Recent grammars are kept, so `n` samples compile once."""
-        return self._compiled(grammar).deep_copy()
+        """Compiling can take a second, and releases the GIL. Recent grammars are shared: copy one to advance it."""
+        return self._compiled(grammar)
 
     @functools.cached_property
     def _compiled(self) -> Callable[[str], "LLMatcher"]:
@@ -86,7 +86,8 @@ def _compile(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
 class ReplyGuide:
     def __init__(self, spec: GuideSpec, vocabulary: Vocabulary, end_ids: frozenset[int]) -> None:
         self._spec, self._vocabulary, self._end_ids = spec, vocabulary, end_ids
-        self._matcher = vocabulary.matcher(spec.grammar) if spec.grammar else None
+        self._shared = vocabulary.matcher(spec.grammar) if spec.grammar else None
+        self._own: LLMatcher | None = None
         self._splitter = ThoughtSplitter(spec.thinking) if spec.thinking else None  # until the answer begins
         self._may_open = spec.opener_id is not None
         self._newlines = 0  # that may still come before the answer
@@ -94,12 +95,19 @@ class ReplyGuide:
         self._recent: collections.deque[int] = collections.deque(maxlen=32)
         self._forced = list(reversed(spec.closer_ids))
 
+    @property
+    def _matcher(self) -> "LLMatcher":
+        """Copied on first use, so that a request that waits or thinks holds no copy."""
+        assert self._shared is not None
+        self._own = self._own or self._shared.deep_copy()
+        return self._own
+
     def constraint(self) -> Constraint:
         if self._splitter and self._splitter.in_thought:
             if self._is_over_budget():
                 return Constraint(forced=self._forced[-1])
-            return Constraint(banned=tuple(self._end_ids) if self._matcher else ())
-        if self._matcher is None:
+            return Constraint(banned=tuple(self._end_ids) if self._shared else ())
+        if self._shared is None:
             return Constraint()
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
         if self._matcher.is_error():
@@ -118,7 +126,7 @@ class ReplyGuide:
             self._consume([token])
             return
         was_thinking, text = splitter.in_thought, tokenizer.decode_bytes([token])
-        if self._matcher and not was_thinking and token not in self._tokens_before_answer():
+        if self._shared and not was_thinking and token not in self._tokens_before_answer():
             self._splitter = None
             self._consume([token])
             return
@@ -136,7 +144,7 @@ class ReplyGuide:
 
     def fork(self) -> "ReplyGuide":
         forked = copy.copy(self)
-        forked._matcher = self._matcher and self._matcher.deep_copy()
+        forked._own = self._own and self._own.deep_copy()
         forked._splitter, forked._recent = self._splitter and self._splitter.fork(), self._recent.copy()
         return forked
 
@@ -158,7 +166,7 @@ class ReplyGuide:
         return opener + [run[0] for run in runs]
 
     def _consume(self, tokens: list[int]) -> None:
-        if self._matcher and not self._matcher.is_stopped():
+        if self._shared and not self._matcher.is_stopped():
             self._matcher.consume_tokens(tokens)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxserve.errors import RequestError
+from jaxserve.text.grammar.guide import LONGEST_GRAMMAR
 
 PARAM = "structured_outputs"
 # Bounded, because a small model that may write whitespace for ever often does.
@@ -38,6 +39,8 @@ class StructuredOutputsParams:
 
     def as_grammar(self) -> dict[str, Any]:
         """One entry of an llguidance grammar list."""
+        if any(isinstance(text, str) and len(text) > LONGEST_GRAMMAR for text in (self.json, self.regex, self.grammar)):
+            raise RequestError(f"{PARAM} makes a grammar of more than {LONGEST_GRAMMAR} characters.", PARAM)
         if self.regex is not None:
             return {"lark_grammar": f"start: {lark_regex(self.regex)}"}
         if self.choice is not None:
@@ -47,7 +50,7 @@ class StructuredOutputsParams:
                 from llguidance.gbnf_to_lark import any_to_lark
 
                 return {"lark_grammar": any_to_lark(self.grammar)}
-            schema = json_module.loads(self.json) if isinstance(self.json, str) else self.json
+            schema = simplified(json_module.loads(self.json) if isinstance(self.json, str) else self.json)
         except Exception as error:  # The GBNF converter raises plain Exception.
             raise RequestError(f"{PARAM} cannot be read: {error}", PARAM) from None
         if not isinstance(schema := {"type": "object"} if self.json_object else schema, Mapping):
@@ -56,7 +59,7 @@ class StructuredOutputsParams:
             options: dict[str, Any] = {"whitespace_flexible": False}
         else:
             options = {"whitespace_pattern": self.whitespace_pattern or _WHITESPACE}
-        return {"json_schema": {**simplified(schema), "x-guidance": options}}
+        return {"json_schema": {**schema, "x-guidance": options}}
 
 
 def simplified(schema: Any) -> Any:

@@ -38,6 +38,7 @@ class CallParser:
         self._arguments: list[str] = []  # of the last
         self._content: list[str] = []
         self._pieces: list[CallPiece] = []
+        self.in_call = False  # from its opener to the end of its arguments
         self._cursor = Cursor(self._parse)
 
     @property
@@ -69,11 +70,12 @@ class CallParser:
         """Reads one call. What turns out not to be a call becomes content, with its `lead`, so nothing is lost."""
         format, begun = self._format, len(self._whole)
         cursor.recording = recorded = [lead]
+        self.in_call = True
         yield from cursor.accept(format.opener)
         yield from cursor.run_of(WHITESPACE)
         writer = CallWriter(self._schemas, self._begin, self._write, self._content.append)
         is_whole = yield from READERS[format.syntax](cursor, format, writer)
-        cursor.recording = None
+        self.in_call, cursor.recording = False, None
         if len(self._whole) == begun:
             self._content += recorded
             return False

@@ -1,0 +1,42 @@
+"""The work that the server has accepted and the engine has not done, held to the operator's limits."""
+
+import threading
+from collections.abc import Sequence
+
+from jaxserve.engine.request import Request
+from jaxserve.server.errors import UnavailableError
+
+
+class Backlog:
+    """Routes join it from their threads, so that a refusal comes before a stream's status line."""
+
+    def __init__(self, most_requests: int | None, most_tokens: int | None) -> None:
+        self._most_requests, self._most_tokens = most_requests, most_tokens
+        self._unprefilled: dict[int, int] = {}  # each unfinished request's prompt length, or 0 once that has run
+        self._tokens = 0
+        self._lock = threading.RLock()
+
+    def check_room(self, requests: int = 1, *, by_tokens: bool = True) -> None:
+        """As in vLLM, the tokens that are already queued decide, so a prompt of any length can get in."""
+        if self._most_requests is not None and len(self._unprefilled) + requests > self._most_requests:
+            limit = f"{self._most_requests} requests at once (--max-num-queued-reqs), each choice counting as one"
+            raise UnavailableError(f"The server is full: it takes {limit}. Try again later.")
+        if by_tokens and self._most_tokens is not None and self._tokens >= self._most_tokens:
+            waiting = f"{self._tokens} prompt tokens are waiting (--max-num-queued-tokens is {self._most_tokens})"
+            raise UnavailableError(f"The server is full: {waiting}. Try again later.")
+
+    def join(self, requests: Sequence[Request], *, by_tokens: bool) -> None:
+        with self._lock:
+            self.check_room(len(requests), by_tokens=by_tokens)
+            self._unprefilled |= {request.id: len(request.prompt) for request in requests}
+            self._tokens += sum(len(request.prompt) for request in requests)
+
+    def prefilled(self, request_id: int) -> None:
+        if self._unprefilled.get(request_id):
+            with self._lock:
+                self._tokens -= self._unprefilled[request_id]
+                self._unprefilled[request_id] = 0
+
+    def leave(self, request_id: int) -> None:
+        with self._lock:
+            self._tokens -= self._unprefilled.pop(request_id, 0)

@@ -1,0 +1,25 @@
+"""The outermost layer: every request gets an id, and the prefix under which a proxy publishes the server."""
+
+import uuid
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_HEADER = b"x-request-id"
+
+
+class Edge:
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app, self._root_path = app, root_path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The HTTP parser has refused control characters, so a client's own id is safe to send back.
+        header = _HEADER, dict(scope["headers"]).get(_HEADER) or uuid.uuid4().hex.encode()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), header]
+            await send(message)
+
+        # Routes match with or without the prefix, so the proxy may strip it or not.
+        scope = {**scope, "headers": [header, *scope["headers"]], "root_path": self._root_path}
+        await self._app(scope, receive, send_with_id)

@@ -1,0 +1,45 @@
+"""How large a request may be. Each limit is far above real use, and keeps one request from exhausting a process."""
+
+import numpy as np
+
+from jaxserve.engine.request import Request
+from jaxserve.errors import RequestError
+
+BODY_BYTES = 32 << 20
+JSON_DEPTH = 128
+JSON_CONTAINERS = 1 << 20  # arrays and objects
+MESSAGES = 16384
+TOOLS = 1024
+TEXT_CHARACTERS = 1 << 23  # of one prompt; tokenising takes some hundred bytes for each
+LABEL_CHARACTERS = 512  # of a request's id, which every chunk repeats
+CHOICES = 16384
+TOKEN_IDS = 1 << 23  # over all choices; see `token_ids_in`
+GRAMMAR_CHARACTERS = 1 << 26  # over all prompts
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def check_count(count: int, most: int, param: str, unit: str) -> None:
+    if count > most:
+        raise RequestError(f"{param} may have at most {most} {unit}, not {count}.", param)
+
+
+def check_json_shape(raw: bytes) -> None:
+    """Before parsing, which holds the GIL and can take twenty times the text's size in memory."""
+    if raw.count(b"[") + raw.count(b"{") <= JSON_DEPTH:
+        return
+    marks = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    is_quote = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.count_nonzero(opens) > JSON_CONTAINERS:
+        raise RequestError(f"The request's JSON may hold at most {JSON_CONTAINERS} arrays and objects.")
+    if np.cumsum(np.where(opens[: 2 * JSON_CONTAINERS], 1, -1)).max(initial=0) > JSON_DEPTH:
+        raise RequestError(f"The request's JSON may be nested at most {JSON_DEPTH} deep.")
+
+
+def token_ids_in(request: Request) -> int:
+    """What the engine holds for one choice, or sends back about its prompt."""
+    sampling = request.sampling
+    listed = (sampling.logit_bias, sampling.allowed_token_ids or (), sampling.withheld_ids, *sampling.banned_phrases)
+    return len(request.prompt) * (1 + (sampling.prompt_logprobs or 0)) + sum(map(len, listed))

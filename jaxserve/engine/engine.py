@@ -1,14 +1,16 @@
 """The step loop: keeps the device one step ahead of the host."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable
 
-from jaxserve.engine.guide import Guide
-from jaxserve.engine.plan import Capacity, Fault, Result, Runner
+from jaxserve.engine.guide import Constraint, Guide
+from jaxserve.engine.plan import NO_DRAFT, Capacity, Fault, Result, Runner
 from jaxserve.engine.request import Limits, Request, Stats, Update
-from jaxserve.engine.scheduler import Row, Scheduler, Step
+from jaxserve.engine.scheduler import Scheduler
 from jaxserve.engine.sequence import Sequence
+from jaxserve.engine.step import Row, Step
 
 _NON_FINITE = (
     "The model produced non-finite logits (NaN or infinity), so this request was stopped. "
@@ -25,7 +27,10 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._seeds = random.Random(seed)
         self._in_flight: tuple[Step, Callable[[], Result]] | None = None
-        self._corrupted = 0
+        self._arrivals = itertools.count()
+        self._width = capacity.drafts + 1
+        self._corrupted = self._verifications = self._draft_tokens = 0
+        self._accepted = [0] * capacity.drafts  # by position
 
     @property
     def busy(self) -> bool:
@@ -34,7 +39,8 @@ class Engine:
     def add(self, request: Request, guide: Guide | None = None) -> None:
         """The caller has checked the request against `limits`, and its id is new."""
         seed = self._seeds.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
-        self._sequences[request.id] = Sequence(request, seed, len(self.scheduler.pools), guide)
+        rank = request.priority, next(self._arrivals)
+        self._sequences[request.id] = Sequence(request, rank, seed, len(self.scheduler.pools), guide)
         self.scheduler.add(self._sequences[request.id])
 
     def abort(self, request_id: int) -> None:
@@ -52,9 +58,7 @@ class Engine:
             (previous, wait), self._in_flight = self._in_flight, None
             updates = self._commit(previous.rows, wait())
         if step:
-            sampling = ((at, row.sequence) for at, row in enumerate(step.rows) if row.samples)
-            constraints = {at: found for at, sequence in sampling if (found := sequence.constraint())}
-            self._in_flight = step, self.runner.sample(step.plan, constraints)
+            self._in_flight = step, self.runner.sample(step.plan, self._constraints(step.rows))
         return updates
 
     def stats(self) -> Stats:
@@ -65,29 +69,38 @@ class Engine:
             preemptions=self.scheduler.preemptions,
             corrupted=self._corrupted,
             compilations=self.runner.compilations,
+            prefix_queries=self.scheduler.prefix_queries,
+            prefix_hits=self.scheduler.prefix_hits,
+            drafts=self._verifications,
+            draft_tokens=self._draft_tokens,
+            accepted_by_position=tuple(self._accepted),
         )
+
+    def _constraints(self, rows: list[Row]) -> dict[int, Constraint]:
+        return {
+            place: constraint
+            for at, row in enumerate(rows)
+            if row.samples and not row.sequence.finished
+            for place, constraint in enumerate(row.sequence.constraints(row.drafts), at * self._width)
+        }
 
     def _commit(self, rows: list[Row], result: Result) -> list[Update]:
         updates = []
-        tokens, faults = result.tokens.tolist(), result.faults.tolist()
-        for at, (sequence, samples, scored) in enumerate(rows):
+        tokens, faults, accepted = result.tokens.tolist(), result.faults.tolist(), result.accepted.tolist()
+        drafts = None if result.drafts is None else result.drafts.tolist()
+        for at, row in enumerate(rows):
+            sequence = row.sequence
             if sequence.finished:  # It ended while this step was in flight.
+                if row.samples and faults[at][0] == Fault.NON_FINITE_LOGITS:
+                    self.scheduler.prefixes.clear()
                 continue
-            fault = faults[at] if samples else Fault.NONE
-            if scored:
-                assert result.prompt_scores is not None
-                scores = [result.prompt_scores.at(index, sequence.sampling.prompt_logprobs or 0) for index in scored]
-                sequence.prompt_scores += scores
-                if not all(math.isfinite(score.logprob) for score in scores):
-                    fault = Fault.NON_FINITE_LOGITS
-            if fault == Fault.NON_FINITE_LOGITS:
-                self._corrupted += 1
-                update = Update(sequence.id, [], finish_reason="error", error=_NON_FINITE)
-            elif fault or sequence.error:
-                param = "structured_outputs" if sequence.guide else "allowed_token_ids"
-                update = Update(sequence.id, [], None, None, "error", sequence.error or _DEAD_END, param)
-            elif samples:
-                update = self._accept(sequence, tokens[at], result, at)
+            if row.scored and not self._score_prompt(row, result):
+                update = self._failure(sequence, Fault.NON_FINITE_LOGITS)
+            elif row.samples:
+                sequence.in_flight -= 1
+                if drafts:
+                    self._verify(row, accepted[at], drafts[at])
+                update = self._accept(sequence, tokens[at][: accepted[at] + 1], faults[at], result, at * self._width)
             else:
                 continue
             if update.finish_reason:
@@ -96,17 +109,49 @@ class Engine:
         return updates
 
     @staticmethod
-    def _accept(sequence: Sequence, token: int, result: Result, row: int) -> Update:
+    def _score_prompt(row: Row, result: Result) -> bool:
+        assert result.prompt_scores is not None
+        scores = [result.prompt_scores.at(index, row.sequence.sampling.prompt_logprobs or 0) for index in row.scored]
+        row.sequence.prompt_scores += scores
+        return all(math.isfinite(score.logprob) for score in scores)
+
+    def _verify(self, row: Row, accepted: int, next_drafts: list[int]) -> None:
+        sequence = row.sequence
+        sequence.unverified -= row.drafts
+        sequence.computed -= row.drafts - accepted
+        if proposed := min(row.drafts, len(sequence.drafts or ())):
+            self._verifications += 1
+            self._draft_tokens += proposed
+            for position in range(accepted):
+                self._accepted[position] += 1
+        sequence.drafts = [draft for draft in next_drafts if draft != NO_DRAFT]
+
+    def _accept(self, sequence: Sequence, tokens: list[int], faults: list[int], result: Result, place: int) -> Update:
         sampling, update = sequence.sampling, Update(sequence.id, [])
-        sequence.in_flight -= 1
-        if sampling.prompt_logprobs is not None and not sequence.output_length:
-            update.prompt_scores = sequence.prompt_scores
-        if sampling.max_tokens == 0:
-            update.finish_reason = "length"
-            return update
-        update.token_ids.append(token)
-        update.finish_reason = sequence.append(token)
+        if not sequence.output_length:
+            assert sequence.first_admission is not None
+            update.cached_tokens, update.queued_seconds = sequence.first_admission
+            update.prompt_scores = None if sampling.prompt_logprobs is None else sequence.prompt_scores
+        for at, token in enumerate(tokens):
+            guide_error = sequence.guide_errors[at] if at < len(sequence.guide_errors) else None
+            if faults[at] or guide_error:
+                return self._failure(sequence, faults[at], guide_error)
+            if sampling.max_tokens == 0:
+                update.finish_reason = "length"
+                return update
+            update.token_ids.append(token)
+            update.finish_reason = sequence.append(token)
+            if update.finish_reason:
+                break
         if sampling.logprobs is not None:
             assert result.scores is not None
-            update.scores = [result.scores.at(row, sampling.logprobs)]
+            update.scores = [result.scores.at(place + at, sampling.logprobs) for at in range(len(update.token_ids))]
         return update
+
+    def _failure(self, sequence: Sequence, fault: int, guide_error: str | None = None) -> Update:
+        if fault == Fault.NON_FINITE_LOGITS:
+            self._corrupted += 1
+            self.scheduler.prefixes.clear()  # Which of its pages are at fault is not known, nor who shares them.
+            return Update(sequence.id, [], finish_reason="error", error=_NON_FINITE)
+        param = "structured_outputs" if sequence.guide else "allowed_token_ids"
+        return Update(sequence.id, [], None, None, "error", guide_error or _DEAD_END, param)

@@ -14,6 +14,11 @@ class Constraint(NamedTuple):
     must_end: bool = False  # Only end tokens are allowed, so `min_tokens` gives way.
     error: str | None = None
 
+    def allows(self, token: int) -> bool:
+        if self.forced is not None or self.error:
+            return token == self.forced
+        return token not in self.banned and (self.allowed is None or bool(self.allowed[token >> 3] >> (token & 7) & 1))
+
 
 class Guide(Protocol):
     def constraint(self) -> Constraint:

@@ -1,6 +1,7 @@
 """The whole contract between the engine and a runner: a plan goes out and a result comes back.
 
-Shapes: S rows (one for each request in the step), T tokens.
+Shapes: S rows (one for each request in the step), T tokens, and W the most tokens that a row can sample: one,
+and one more for each draft.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from jaxserve.engine.guide import Constraint
 from jaxserve.engine.request import Sampling, TokenScore
 
 ON_DEVICE = -1  # Stands for a token or a length that the device has and the host may not know yet.
+NO_DRAFT = -2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,11 @@ class Capacity:
     max_num_seqs: int
     max_num_batched_tokens: int
     page_size: int
-    pools: tuple[PoolLayout, ...]
+    pools: tuple[PoolLayout, ...]  # full attention first
+    caches_prefixes: bool = False
+    snapshots: int | None = None  # places to save recurrent state in; None if the model has no such state
+    drafts: int = 0  # the most that a row verifies
+    lookahead: int = 0  # positions beyond a row's last that drafting writes to
 
 
 class Admission(NamedTuple):
@@ -41,6 +47,8 @@ class Admission(NamedTuple):
     seed: int
     prompt: Sequence[int]
     output: Sequence[int]  # not empty after a preemption
+    pages: list[tuple[int, list[int]]]  # after a hit, for each pool: an index in the page table, and pages from it
+    snapshot: int | None  # which its recurrent state starts from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +59,16 @@ class Plan:
     slots: np.ndarray  # [S]
     starts: np.ndarray  # [S] the position of the row's first token, or ON_DEVICE to go on from the slot's length
     counts: np.ndarray  # [S] tokens in each row
-    samples: np.ndarray  # [S] bool: false for a chunk that ends before its prompt does
-    tokens: np.ndarray  # [T] the rows' tokens, joined; ON_DEVICE is the slot's last sampled token
+    drafts: np.ndarray  # [S] how many of those, the last ones, are drafts
+    next_tokens: np.ndarray  # [S] the token after the row: the prompt's, or ON_DEVICE if it is to be sampled
+    tokens: np.ndarray  # [T] the rows' tokens, joined; ON_DEVICE is the slot's last sampled token, then its drafts
     new_pages: np.ndarray  # [N, 4] pool, slot, index in the slot's page table, page
     to_score: np.ndarray  # [M, 2] an index into `tokens`, and the prompt token that follows it
+    saves: list[tuple[int, int]]  # a slot, and the snapshot that its recurrent state goes to after the forward pass
+
+    @property
+    def samples(self) -> np.ndarray:
+        return self.next_tokens == ON_DEVICE
 
 
 class Fault(enum.IntEnum):
@@ -75,9 +89,13 @@ class Scores(NamedTuple):
 
 
 class Result(NamedTuple):
-    tokens: np.ndarray  # [S] meaningful where the plan samples
-    faults: np.ndarray  # [S]
-    scores: Scores | None = None  # [S], if any row asked
+    """A row that samples has one token more than it has accepted drafts. The rest mean nothing."""
+
+    tokens: np.ndarray  # [S, W]
+    faults: np.ndarray  # [S, W]
+    accepted: np.ndarray  # [S]
+    drafts: np.ndarray | None = None  # [S, W - 1] for the next step, or NO_DRAFT
+    scores: Scores | None = None  # [S * W], if any row asked
     prompt_scores: Scores | None = None  # [M], in the order of `Plan.to_score`
 
 
@@ -91,4 +109,4 @@ class Runner(Protocol):
     def forward(self, plan: Plan) -> None: ...
 
     def sample(self, plan: Plan, constraints: Mapping[int, Constraint]) -> Callable[[], Result]:
-        """Follows `forward(plan)`. `constraints` are by row. The returned function waits for the result."""
+        """Follows `forward(plan)`. `constraints` are by `row * W + token`. The function returned waits for it."""

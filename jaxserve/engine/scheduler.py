@@ -1,144 +1,144 @@
-"""Spends each step's token budget: running requests first, oldest first, then the queue.
+"""Spends each step's token budget: running requests first, in order of rank, then the queue.
 
-There are no phases. A request has some tokens computed and some not, so a decode is a chunk of one token.
+There are no phases. A request has some tokens computed and some not, so a decode is a chunk of one token, a prefix hit
+is a later start, and drafts are a longer chunk.
 """
 
-import collections
-import dataclasses
-from typing import NamedTuple
-
-import numpy as np
+import bisect
+import operator
+import time
 
 from jaxserve.engine.pages import PagePool, pages_at_peak
-from jaxserve.engine.plan import ON_DEVICE, Admission, Capacity, Plan
+from jaxserve.engine.plan import ON_DEVICE, Admission, Capacity
+from jaxserve.engine.prefix import Hit, PrefixCache
 from jaxserve.engine.sequence import Sequence
+from jaxserve.engine.step import Step
 
-
-class Row(NamedTuple):
-    sequence: Sequence
-    samples: bool
-    scored: range  # its entries in `Plan.to_score`
-
-
-class Step(NamedTuple):
-    plan: Plan
-    rows: list[Row]
+_rank = operator.attrgetter("rank")
 
 
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.pools = [PagePool(layout, capacity.page_size) for layout in capacity.pools]
+        self.prefixes = PrefixCache(capacity, self.pools)
         self.free_slots = list(reversed(range(capacity.max_num_seqs)))
-        self.running: list[Sequence] = []
-        self.waiting: collections.OrderedDict[int, Sequence] = collections.OrderedDict()
-        self.preemptions = 0
+        self.running: list[Sequence] = []  # Both are in order of rank.
+        self.waiting: list[Sequence] = []
+        self.preemptions = self.prefix_queries = self.prefix_hits = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence.id] = sequence
+        bisect.insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: Sequence) -> None:
-        if self.waiting.pop(sequence.id, None) is None:
+        if sequence.slot is None:
+            del self.waiting[bisect.bisect_left(self.waiting, sequence.rank, key=_rank)]
+        else:
             self._evict(sequence)
 
     def schedule(self) -> Step | None:
-        draft = _Draft(budget=self.capacity.max_num_batched_tokens)
-        preemptions = self.preemptions
-        for sequence in self.running:  # Preemption shortens the list from its end.
-            count = min(sequence.uncomputed, draft.budget)
-            if count and self._make_room(sequence, count):
-                self._compute(sequence, count, ON_DEVICE, draft)
+        step, preemptions = Step(self.capacity.max_num_batched_tokens), self.preemptions
+        self._continue_running(step)
         # A request preempted just now may have a token in flight, which it must see before it starts again.
-        while self.waiting and self.free_slots and draft.budget and self.preemptions == preemptions:
-            sequence = next(iter(self.waiting.values()))
-            if not self._could_finish_prefill(sequence):
+        if self.preemptions == preemptions:
+            self._admit_waiting(step)
+        return step.finish(self.prefixes.save(step.at_stops)) if step.rows else None
+
+    def _continue_running(self, step: Step) -> None:
+        decoding = 0  # Those still to come keep their share, so that a long prompt never makes a stream skip a step.
+        for sequence in self.running:
+            self.prefixes.publish(sequence)
+            decoding += sequence.decoding
+        for sequence in self.running:  # Preemption shortens the list from its end.
+            decoding -= sequence.decoding
+            if sequence.decoding:
+                # An n-gram is seldom found right after none was, and a place for drafts costs as much empty as full.
+                wanted = min(sequence.unplanned, 1 if sequence.drafts == [] else 1 + self.capacity.drafts)
+                count = min(wanted, step.budget, max(step.budget - decoding, 1))
+            else:
+                spare = max(step.budget - decoding * (1 + self.capacity.drafts), 1)
+                count = min(self._next_chunk(sequence), step.budget, spare)
+            if count > 0 and self._make_room(sequence, count):
+                self._compute(sequence, count, ON_DEVICE, step)
+
+    def _admit_waiting(self, step: Step) -> None:
+        at = 0
+        while at < len(self.waiting) and self.free_slots and step.budget:
+            sequence = self.waiting[at]
+            if (hit := self.prefixes.find(sequence)) is None:
+                at += 1
+            elif self._could_finish_prefill(sequence, hit):
+                self._admit(self.waiting.pop(at), hit, step)
+                self._compute(sequence, min(self._next_chunk(sequence), step.budget), sequence.computed, step)
+            else:
                 break
-            self._admit(sequence, draft)
-            self._compute(sequence, min(sequence.uncomputed, draft.budget), 0, draft)
-        return draft.finish() if draft.rows else None
+
+    def _next_chunk(self, sequence: Sequence) -> int:
+        return (self.prefixes.next_stop(sequence) or len(sequence.tokens)) - sequence.computed
+
+    def _reach(self, length: int) -> int:
+        """How far a request needs pages when `length` tokens are computed."""
+        return min(length + self.capacity.lookahead, self.capacity.max_model_len)
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Preempts the newest requests until `count` more tokens fit. False if that took `sequence` itself."""
+        """Preempts the last requests until `count` more tokens fit. False if that took `sequence` itself."""
+        reach = self._reach(sequence.computed + count)
         for pool, holding in zip(self.pools, sequence.holdings, strict=True):
-            pool.slide(holding, sequence.computed)
-            while pool.lacks(holding, sequence.computed + count) > len(pool.free):
+            pool.slide(holding, sequence.settled, sequence.marks)
+            while pool.lacks(holding, reach) > pool.available:
                 victim = self.running[-1]
                 self._evict(victim)
-                self.waiting[victim.id] = victim
-                self.waiting.move_to_end(victim.id, last=False)
+                self.add(victim)
                 self.preemptions += 1
                 if victim is sequence:
                     return False
         return True
 
-    def _could_finish_prefill(self, sequence: Sequence) -> bool:
+    def _could_finish_prefill(self, sequence: Sequence, hit: Hit) -> bool:
         """Starting a prompt that has no room to end would only get it preempted, over and over."""
         chunk, page_size = self.capacity.max_num_batched_tokens, self.capacity.page_size
-        return all(
-            pages_at_peak(len(sequence.tokens), pool.layout.window, chunk, page_size) <= len(pool.free)
-            for pool in self.pools
-        )
+        for pool in self.pools:
+            needed = pages_at_peak(self._reach(len(sequence.tokens)), pool.layout.window, chunk, page_size)
+            if pool.layout.window is None:
+                needed -= sum(pool.holders[pool.by_key[key]] > 0 for key in sequence.keys[: hit.pages])
+            if needed > pool.available:
+                return False
+        return True
 
-    def _admit(self, sequence: Sequence, draft: "_Draft") -> None:
-        del self.waiting[sequence.id]
-        self.running.append(sequence)
+    def _admit(self, sequence: Sequence, hit: Hit, step: Step) -> None:
+        bisect.insort(self.running, sequence, key=_rank)
         sequence.slot = self.free_slots.pop()
+        snapshot = self.prefixes.attach(sequence, hit)
+        if sequence.first_admission is None:
+            sequence.first_admission = sequence.computed, time.monotonic() - sequence.arrived
+            self.prefix_queries += sequence.prompt_length * self.capacity.caches_prefixes
+            self.prefix_hits += sequence.computed
         prompt, output = sequence.tokens[: sequence.prompt_length], sequence.tokens[sequence.prompt_length :]
-        draft.admissions.append(Admission(sequence.slot, sequence.sampling, sequence.seed, prompt, output))
+        pages = [(holding.first, list(holding.pages)) for holding in sequence.holdings] if hit.pages else []
+        step.admissions.append(
+            Admission(sequence.slot, sequence.sampling, sequence.seed, prompt, output, pages, snapshot)
+        )
 
     def _evict(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self.running.remove(sequence)
         self.free_slots.append(sequence.slot)
+        self.prefixes.withdraw(sequence)
         for pool, holding in zip(self.pools, sequence.holdings, strict=True):
             pool.release(holding)
-        sequence.slot, sequence.computed = None, 0
+        sequence.slot, sequence.decoding = None, False
 
-    def _compute(self, sequence: Sequence, count: int, start: int, draft: "_Draft") -> None:
+    def _compute(self, sequence: Sequence, count: int, start: int, step: Step) -> None:
         """Adds a row of `count` tokens to the step, with the pages for them."""
         assert sequence.slot is not None
-        begin, end = sequence.computed, sequence.computed + count
+        end = sequence.computed + count
         for number, (pool, holding) in enumerate(zip(self.pools, sequence.holdings, strict=True)):
-            for _ in range(pool.lacks(holding, end)):
-                draft.new_pages.append((number, sequence.slot, *pool.extend(holding)))
-
-        first_scored = len(draft.to_score)
-        if sequence.sampling.prompt_logprobs is not None:
-            positions = range(sequence.scored, min(end, sequence.prompt_length - 1))
-            draft.to_score += [(len(draft.tokens) + at - begin, sequence.tokens[at + 1]) for at in positions]
-            sequence.scored += len(positions)
-
-        samples = count == sequence.uncomputed
-        draft.rows.append(Row(sequence, samples, range(first_scored, len(draft.to_score))))
-        draft.columns.append((sequence.slot, start, count, samples))
-        draft.tokens += [ON_DEVICE] if sequence.in_flight else sequence.tokens[begin:end]
-        draft.budget -= count
-        sequence.computed = end
-        sequence.in_flight += samples
-
-
-@dataclasses.dataclass
-class _Draft:
-    """A plan while it is being put together."""
-
-    budget: int
-    rows: list[Row] = dataclasses.field(default_factory=list)
-    admissions: list[Admission] = dataclasses.field(default_factory=list)
-    columns: list[tuple[int, int, int, bool]] = dataclasses.field(default_factory=list)
-    tokens: list[int] = dataclasses.field(default_factory=list)
-    new_pages: list[tuple[int, int, int, int]] = dataclasses.field(default_factory=list)
-    to_score: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-
-    def finish(self) -> Step:
-        slots, starts, counts, samples = np.array(self.columns, np.int32).T
-        plan = Plan(
-            admissions=self.admissions,
-            slots=slots,
-            starts=starts,
-            counts=counts,
-            samples=samples.astype(bool),
-            tokens=np.array(self.tokens, np.int32),
-            new_pages=np.array(self.new_pages, np.int32).reshape(-1, 4),
-            to_score=np.array(self.to_score, np.int32).reshape(-1, 2),
-        )
-        return Step(plan, self.rows)
+            for _ in range(pool.lacks(holding, self._reach(end))):
+                step.new_pages.append((number, sequence.slot, *pool.extend(holding)))
+        if end == self.prefixes.next_stop(sequence):
+            step.at_stops.append(sequence)
+        row = step.add_row(sequence, count, start)
+        sequence.computed, sequence.decoding = end, row.samples
+        sequence.scored += len(row.scored)
+        sequence.in_flight += row.samples
+        sequence.unverified += row.drafts

@@ -1,5 +1,7 @@
 """A request's progress inside the engine."""
 
+import time
+
 from jaxserve.engine.guide import Constraint, Guide
 from jaxserve.engine.pages import Holding
 from jaxserve.engine.request import FinishReason, Request, TokenScore
@@ -8,45 +10,70 @@ _FREE = Constraint()
 
 
 class Sequence:
-    def __init__(self, request: Request, seed: int, num_pools: int, guide: Guide | None) -> None:
+    def __init__(self, request: Request, rank: tuple[int, int], seed: int, num_pools: int, guide: Guide | None) -> None:
         self.id = request.id
+        self.rank = rank  # The lowest runs first, and the highest is preempted first.
         self.sampling = request.sampling
         self.seed = seed
         self.guide = guide
-        self.error: str | None = None  # from the guide
         self.tokens = list(request.prompt)  # the prompt, then the output that the host has seen
         self.prompt_length = len(request.prompt)
-        self.computed = 0  # tokens that are in the cache once the steps in flight have run
-        self.in_flight = 0  # tokens that those steps will sample
-        self.scored = 0  # prompt positions whose logprobs have been planned; a preemption keeps them
-        self.prompt_scores: list[TokenScore] = []
+        self.finished = False
+        self.arrived = time.monotonic()
+        self.first_admission: tuple[int, float] | None = None  # the tokens found in the cache, and the seconds queued
+
         self.slot: int | None = None
         self.holdings = [Holding() for _ in range(num_pools)]
-        self.finished = False
+        self.computed = 0  # tokens that are in the cache once the steps in flight have run, if every draft is accepted
+        self.in_flight = 0  # how many of those steps sample for it
+        self.unverified = 0  # the drafts in them
+        self.decoding = False  # Its slot on the device holds its next token, and drafts of those after it.
+        self.drafts: list[int] | None = None  # the last that the host has seen
+        self.guide_errors: list[str | None] = []  # for each token of the step in flight
+
+        self.scored = 0  # prompt positions whose logprobs have been planned; a preemption keeps them
+        self.prompt_scores: list[TokenScore] = []
+
+        self.cache_salt = request.cache_salt
+        self.stable_length = min(request.stable_length or self.prompt_length, self.prompt_length - 1)
+        self.keys: list[bytes] = []  # of its first pages
+        self.published = 0  # pages
+        self.marks: list[int] = []  # the lengths at which another request is likely to resume
+        self.promise: bytes | None = None  # the key at `stable_length`, if others may be waiting for that page
 
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def uncomputed(self) -> int:
-        """Tokens that a step could compute now: none if the last allowed token is already on its way."""
-        if self.in_flight and self.output_length + self.in_flight >= self.sampling.max_tokens:
-            return 0
-        return len(self.tokens) + self.in_flight - self.computed
+    def settled(self) -> int:
+        """`computed`, if every draft is rejected."""
+        return self.computed - self.unverified
 
-    def constraint(self) -> Constraint | None:
-        """On the next token. Needs the whole output, so nothing earlier may be in flight."""
-        guided = self.guide.constraint() if self.guide else _FREE
-        self.error = guided.error
-        too_early = self.output_length < self.sampling.min_tokens and not guided.must_end
-        banned = list(self.sampling.withheld_ids) if too_early else []
-        for *start, last in self.sampling.banned_phrases:
-            if len(start) <= self.output_length and self.tokens[len(self.tokens) - len(start) :] == start:
-                banned.append(last)
-        if banned:
-            return guided._replace(banned=(*guided.banned, *banned))
-        return guided if guided.allowed is not None or guided.banned or guided.forced is not None else None
+    @property
+    def unplanned(self) -> int:
+        """The tokens that it may sample beyond all that the steps in flight could give."""
+        return self.sampling.max_tokens - self.output_length - self.in_flight - self.unverified
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.sampling.prompt_logprobs is not None and self.scored < self.prompt_length - 1
+
+    def constraints(self, drafts: int) -> list[Constraint]:
+        """On the next token, and on the one after each draft that could be accepted. Nothing may be in flight."""
+        sampling, guide = self.sampling, self.guide
+        if not (guide or sampling.banned_phrases or self.output_length < sampling.min_tokens):
+            return []
+        found, ahead = [self._constraint(guide, [])], (self.drafts or [])[:drafts]
+        for count, draft in enumerate(ahead, 1):
+            if draft in sampling.end_ids or not found[-1].allows(draft):
+                break
+            if guide:
+                guide = guide.fork() if count == 1 else guide
+                guide.advance(draft)
+            found.append(self._constraint(guide, ahead[:count]))
+        self.guide_errors = [constraint.error for constraint in found]
+        return found
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
@@ -55,3 +82,12 @@ class Sequence:
         if self.guide:
             self.guide.advance(token)
         return "length" if self.output_length >= self.sampling.max_tokens else None
+
+    def _constraint(self, guide: Guide | None, ahead: list[int]) -> Constraint:
+        guided, produced = guide.constraint() if guide else _FREE, self.output_length + len(ahead)
+        too_early = produced < self.sampling.min_tokens and not guided.must_end
+        banned = list(self.sampling.withheld_ids) if too_early else []
+        for *start, last in self.sampling.banned_phrases:
+            if not start or (len(start) <= produced and (self.tokens[-len(start) :] + ahead)[-len(start) :] == start):
+                banned.append(last)
+        return guided._replace(banned=(*guided.banned, *banned))

@@ -27,6 +27,12 @@ class StateCache:
     """A recurrent layer's float32 arrays, each with one entry of these dimensions for every request slot."""
 
     entries: tuple[tuple[Dim, ...], ...]
+    inputs: Dim  # what it must keep of a token to advance over it later
+
+
+class States(NamedTuple):
+    arrays: tuple[jax.Array, ...]  # as in `StateCache.entries`
+    inputs: jax.Array | None  # [slots, most tokens, inputs] of each slot's last tentative run
 
 
 Cache = PagedCache | StateCache
@@ -43,3 +49,4 @@ class StepContext:
     paging: dict[int | None, Paging]  # by window
     backend: Backend
     split: Split
+    tentative: jax.Array | None = None  # [S] the sequences that hold drafts, whose recurrent state must not advance yet

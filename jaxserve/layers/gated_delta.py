@@ -1,6 +1,7 @@
 """Qwen3.5's recurrent layer: a short causal convolution, then the gated delta rule."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +9,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxserve.errors import StartupError
-from jaxserve.layers.cache import StateCache, StepContext
+from jaxserve.layers.cache import StateCache, States, StepContext
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.norm import NormStyle, RMSNorm
 from jaxserve.layers.split import WHOLE, Axis
 from jaxserve.layers.weight import Source, value, vector, weight
 from pallas_kernels.causal_conv import causal_conv
 from pallas_kernels.gated_delta import gated_delta
-
-States = tuple[jax.Array, ...]  # the convolution's last inputs, and the rule's memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +38,9 @@ class DeltaSizes:
 
     @property
     def cache(self) -> StateCache:
-        return StateCache(((self.taps - 1, self.channels), (self.heads, self.key_dim, self.value_dim)))
+        """The convolution's last inputs, and the rule's memory."""
+        entries = (self.taps - 1, self.channels), (self.heads, self.key_dim, self.value_dim)
+        return StateCache(entries, inputs=(*self.channels, self.heads, self.heads))
 
 
 class GatedDelta(nnx.Module):
@@ -61,10 +62,27 @@ class GatedDelta(nnx.Module):
     @jax.named_scope("gated_delta")
     def __call__(self, x: jax.Array, states: States, step: StepContext) -> tuple[jax.Array, States]:
         """[T, D] gives [T, D], and the states after this step's tokens."""
-        (recent, memory), taps, batch, backend = states, value(self.taps)[:, 0], step.batch, step.backend
         qkv, z = self.qkv_z.apart(self.qkv_z(x, step), step)
-        a, b = jnp.split(self.gates.unrounded(x, step), 2, axis=1)
-        qkv, recent = causal_conv(qkv, taps, recent, batch, backend=backend)
-        y, memory = gated_delta(qkv, a, b, value(self.a_log), value(self.dt_bias), memory, batch, backend=backend)
+        gates = self.gates.unrounded(x, step)
+        if step.tentative is not None and states.inputs is not None:
+            nowhere, most, _ = states.inputs.shape
+            tokens = step.batch.query_starts[:-1, None] + jnp.arange(most)
+            inputs = jnp.concatenate([qkv[tokens].astype(jnp.float32), gates[tokens]], axis=2)
+            slots = jnp.where(step.tentative, step.batch.table_rows, nowhere)
+            states = states._replace(inputs=states.inputs.at[slots].set(inputs, mode="drop"))
+        y, states = self._advance(qkv, gates, states, step)
         gated = self.norm(y).reshape(len(x), -1) * jax.nn.silu(z.astype(jnp.float32))
-        return self.out(gated, step), (recent, memory)
+        return self.out(gated, step), states
+
+    def replay(self, states: States, slots: jax.Array, ranks: jax.Array, step: StepContext) -> States:
+        """Advances over [T] tokens that were tentative, each named by its slot and its place in that run."""
+        assert states.inputs is not None
+        qkv, gates = jnp.split(states.inputs[slots, ranks], [len(value(self.taps))], axis=1)
+        return self._advance(qkv.astype(self.qkv_z.dtype), gates, states, step)[1]
+
+    def _advance(self, qkv: jax.Array, gates: jax.Array, states: States, step: StepContext) -> tuple[jax.Array, States]:
+        (recent, memory), (a, b) = states.arrays, jnp.split(gates, 2, axis=1)
+        how: dict[str, Any] = {"tentative": step.tentative, "backend": step.backend}
+        qkv, recent = causal_conv(qkv, value(self.taps)[:, 0], recent, step.batch, **how)
+        y, memory = gated_delta(qkv, a, b, value(self.a_log), value(self.dt_bias), memory, step.batch, **how)
+        return y, states._replace(arrays=(recent, memory))

@@ -32,6 +32,8 @@ def build_model(
     layout: Mapping[str, TensorInfo] | None = None,
     overrides: Mapping[str, Any] | None = None,
     split: Split = WHOLE,
+    *,
+    with_draft_head: bool = False,
 ) -> CausalLM:
     """The model that a `config.json` describes, with shapes in place of its weights.
 
@@ -51,6 +53,8 @@ def build_model(
         raise StartupError(f"The checkpoint's type {dtype} is not supported. Choose one with --dtype.")
     try:
         model = build(settings, jnp.dtype(dtype))
+        if with_draft_head:
+            model.add_draft_head(settings)
     except KeyError as error:
         raise StartupError(f"config.json lacks the key {error}.") from None
     adopt_storage(model, settings.optional("quantization_config", dict, None), layout)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxserve.errors import StartupError
 from jaxserve.layers.cache import Cache, StepContext
 from jaxserve.layers.linear import Embedding
 from jaxserve.layers.norm import RMSNorm
@@ -29,6 +30,7 @@ class CausalLM(nnx.Module):
     activation_width: int  # the values that one token holds at once in the widest layer, to size the workspace
     caches: tuple[Cache, ...]
     cache_of_layer: tuple[int, ...]  # an index into `caches`
+    has_draft_head = False
     backbone_name = "model"  # what the checkpoint calls `self.model`
     skipped: tuple[tuple[str, str], ...] = ()  # globs of tensors that have no place here, each with its reason
 
@@ -50,6 +52,20 @@ class CausalLM(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[S, D] gives [S, V] in float32."""
         return (self.model.embed_tokens if self.lm_head is None else self.lm_head).logits(hidden, self.split)
+
+    def replay(self, pools: list[Any], slots: jax.Array, ranks: jax.Array, step: StepContext) -> list[Any]:
+        """Advances recurrent state over [T] accepted tokens, each named by its slot and its place in the last step."""
+        return pools
+
+    def add_draft_head(self, settings: Settings) -> None:
+        """The head's cache comes last in `caches`."""
+        raise StartupError("This model has no MTP head. The method ngram in --speculative-config works for any model.")
+
+    def draft(
+        self, tokens: jax.Array, hidden: jax.Array, positions: jax.Array, pool: jax.Array, step: StepContext
+    ) -> tuple[jax.Array, jax.Array]:
+        """From [T, D] final states and the token after each, states whose logits are for the token after that."""
+        raise NotImplementedError
 
 
 def widest_activation(settings: Settings, attention_width: int, experts_per_token: int = 0) -> int:

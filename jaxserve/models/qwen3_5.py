@@ -3,23 +3,65 @@
 Its rotary has three axes of position, which are all equal for text, and so it is plain partial rotary here.
 """
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxserve.layers.attention import Attention, AttentionStyle
-from jaxserve.layers.cache import PagedCache
+from jaxserve.layers.cache import PagedCache, StepContext
 from jaxserve.layers.gated_delta import DeltaSizes, GatedDelta
+from jaxserve.layers.linear import Linear
 from jaxserve.layers.mlp import GatedMLP
 from jaxserve.layers.moe import Experts, SparseMLP
-from jaxserve.layers.norm import NormStyle
+from jaxserve.layers.norm import NormStyle, RMSNorm
 from jaxserve.layers.rotary import Rotary
 from jaxserve.models.base import CausalLM
-from jaxserve.models.decoder import Decoder, FeedForward, Mixer
+from jaxserve.models.decoder import Decoder, DecoderLayer, FeedForward, Mixer
 from jaxserve.models.settings import Settings
+
+
+class DraftHead(nnx.Module):
+    """The multi-token-prediction head: one more full-attention layer, between the model's own embedding and head."""
+
+    def __init__(self, settings: Settings, dtype: jnp.dtype) -> None:
+        settings.expect("mtp_num_hidden_layers", 1)
+        settings.expect("mtp_use_dedicated_embeddings", False)
+        width, style = settings.size("hidden_size"), _norm_style(settings)
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = RMSNorm(width, style), RMSNorm(width, style)
+        self.join = Linear({"fc": width}, 2 * width, dtype)
+        attention = _mixer(settings, "full_attention", style, dtype)
+        self.layers = nnx.List([DecoderLayer(width, style, attention, _mlp(settings, dtype))])
+        self.norm = RMSNorm(width, style)
 
 
 class Qwen35(Decoder):
     backbone_name = "model.language_model"
-    skipped = (("model.visual.*", "only text is served"), ("mtp.*", "the draft head is not used"))
+    skipped: tuple[tuple[str, str], ...] = (
+        ("model.visual.*", "only text is served"),
+        ("mtp.*", "the draft head is not used"),
+    )
+
+    def replay(self, pools: list[Any], slots: jax.Array, ranks: jax.Array, step: StepContext) -> list[Any]:
+        pools = list(pools)
+        for layer, at in zip(self.model.layers, self.cache_of_layer, strict=True):
+            if hasattr(layer, "linear_attn"):
+                pools[at] = layer.linear_attn.replay(pools[at], slots, ranks, step)
+        return pools
+
+    def add_draft_head(self, settings: Settings) -> None:
+        self.mtp, self.has_draft_head = DraftHead(settings, self.dtype), True
+        self.caches += (self.mtp.layers[0].self_attn.cache,)
+        self.skipped = tuple(rule for rule in self.skipped if rule[0] != "mtp.*")
+
+    def draft(
+        self, tokens: jax.Array, hidden: jax.Array, positions: jax.Array, pool: jax.Array, step: StepContext
+    ) -> tuple[jax.Array, jax.Array]:
+        head, (embedded, rotation) = self.mtp, self.embed(tokens, positions, step)
+        both = jnp.concatenate([head.pre_fc_norm_embedding(embedded), head.pre_fc_norm_hidden(hidden)], axis=1)
+        x, pool = head.layers[0](head.join.unrounded(both, step), pool, rotation, step)
+        return head.norm(x).astype(self.dtype), pool
 
 
 def build(settings: Settings, dtype: jnp.dtype) -> CausalLM:
@@ -31,10 +73,14 @@ def build(settings: Settings, dtype: jnp.dtype) -> CausalLM:
         for at in range(settings.size("num_hidden_layers"))
     ]
     kinds = settings.layer_types(("linear_attention", "full_attention"), by_period)
-    norm = NormStyle(settings.optional("rms_norm_eps", float, 1e-6), offset=1)
+    norm = _norm_style(settings)
     blocks = [(_mixer(settings, kind, norm, dtype), _mlp(settings, dtype)) for kind in kinds]
     rotary = Rotary.from_parameters(settings.rope_parameters(partial_rotary_factor=0.25), settings.size("head_dim"))
     return Qwen35(settings, blocks, norm, rotary, dtype)
+
+
+def _norm_style(settings: Settings) -> NormStyle:
+    return NormStyle(settings.optional("rms_norm_eps", float, 1e-6), offset=1)
 
 
 def _mixer(settings: Settings, kind: str, norm: NormStyle, dtype: jnp.dtype) -> Mixer:

@@ -6,106 +6,121 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.engine.plan import ON_DEVICE, Capacity
-from jaxserve.layers.cache import Cache, Paging, StateCache, StepContext
+from jaxserve.layers.cache import Paging, StepContext
 from jaxserve.layers.split import Split
 from jaxserve.models.base import CausalLM
-from jaxserve.runner.placement import Placeholders
+from jaxserve.runner.caches import SlotTables
 from jaxserve.runner.shapes import row_capacity
 from jaxserve.runner.upload import Rows, UploadLayout
 from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention import RaggedBatch
-from pallas_kernels.pool import pool_dtype
 
 
-class SlotTables(NamedTuple):
-    pages: list[jax.Array]  # one for each kind of layer, [R, pages per request]
-    lengths: jax.Array  # [R] tokens in the cache
+class Setting(NamedTuple):
+    """What stays the same from step to step."""
+
+    capacity: Capacity
+    backend: Backend
+    split: Split
 
 
-class CacheState(NamedTuple):
-    """Donated to every forward pass, and updated in place."""
+class Placed(NamedTuple):
+    """Where a run of tokens lies, in its requests and in the caches."""
 
-    pools: list[Any]  # for each of the model's caches: its pages, or its recurrent states
-    tables: SlotTables
+    batch: RaggedBatch
+    rows: jax.Array  # [T] each token's sequence in the batch
+    positions: jax.Array  # [T]
+    writes: list[jax.Array]  # for each kind of layer, as in `Paging`
 
     @classmethod
-    def placeholders(cls, model: CausalLM, capacity: Capacity, backend: Backend, shapes: Placeholders) -> "CacheState":
-        dtype = pool_dtype(model.dtype, backend)
-        num_pages = {pool.window: pool.num_pages for pool in capacity.pools}
-        table = (capacity.max_num_seqs, -(-capacity.max_model_len // capacity.page_size))
+    def of(
+        cls,
+        slots: jax.Array,
+        starts: jax.Array,
+        counts: jax.Array,
+        tokens: int,
+        tables: list[jax.Array],
+        page_size: int,
+    ) -> "Placed":
+        """For [S] sequences, of which the empty ones come last."""
+        query_starts = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts)])
+        index = jnp.arange(tokens)
+        live = index < query_starts[-1]
+        row = jnp.where(live, jnp.sum(index[:, None] >= query_starts[1:], axis=1), 0)
+        positions = jnp.where(live, starts[row] + index - query_starts[row], 0)
+        entries, offsets = jnp.divmod(positions, page_size)
+        writes = [jnp.where(live, table[slots[row], entries] * page_size + offsets, -1) for table in tables]
+        return cls(RaggedBatch(query_starts, jnp.where(counts > 0, starts + counts, 0), slots), row, positions, writes)
 
-        def pool(cache: Cache) -> Any:
-            if isinstance(cache, StateCache):
-                return tuple(shapes.array(capacity.max_num_seqs, *dims, dtype=jnp.float32) for dims in cache.entries)
-            return shapes.array(*cache.dims(num_pages[cache.window], capacity.page_size), dtype=dtype)
+    @property
+    def ranks(self) -> jax.Array:
+        """[T] each token's index within its sequence's run."""
+        return jnp.arange(len(self.rows)) - self.batch.query_starts[self.rows]
 
-        return cls(
-            [pool(cache) for cache in model.caches],
-            SlotTables([shapes.array(*table) for _ in capacity.pools], shapes.array(table[0])),
-        )
+    def context(self, tables: list[jax.Array], setting: Setting, tentative: jax.Array | None = None) -> StepContext:
+        windows = (pool.window for pool in setting.capacity.pools)
+        paging = {window: Paging(*pair) for window, *pair in zip(windows, tables, self.writes, strict=True)}
+        return StepContext(self.batch, paging, setting.backend, setting.split, tentative)
+
+
+class Inputs(NamedTuple):
+    tokens: jax.Array  # [T]
+    placed: Placed
+    rows: Rows
+
+    def context(self, tables: list[jax.Array], setting: Setting) -> StepContext:
+        return self.placed.context(tables, setting, self.rows.column("drafts") > 0 if setting.capacity.drafts else None)
 
 
 class Begun(NamedTuple):
-    x: Any  # the stream that enters the first layer
+    x: Any  # the stream that enters the next layer
     shared: Any  # what every layer is given, such as rotary angles
-    batch: RaggedBatch
-    writes: list[jax.Array]  # for each kind of layer, as in `Paging`
-    rows: Rows
+    inputs: Inputs
 
-    def context(self, tables: list[jax.Array], capacity: Capacity, backend: Backend, split: Split) -> StepContext:
-        paging = {pool.window: Paging(*pair) for pool, *pair in zip(capacity.pools, tables, self.writes, strict=True)}
-        return StepContext(self.batch, paging, backend, split)
+
+class ToSample(NamedTuple):
+    """W entries for each row. It is padded to the most rows, so that sampling's programs do not depend on T."""
+
+    hidden: jax.Array  # [rows * W, D]
+    rows: Rows
+    positions: jax.Array  # [rows * W] of the token to be sampled
 
 
 class Forwarded(NamedTuple):
-    """All but `hidden` are padded to the most rows, so that sampling's programs do not depend on T."""
-
     hidden: jax.Array  # [T, D]
-    last_hidden: jax.Array  # [rows, D]
-    rows: Rows
-    positions: jax.Array  # [rows] of the token to be sampled
+    to_sample: ToSample
+    inputs: Inputs | None  # if there is drafting to do
 
 
 def begin(
-    model: CausalLM,
-    tables: SlotTables,
-    last_tokens: jax.Array,
-    packed: jax.Array,
-    layout: UploadLayout,
-    capacity: Capacity,
-    backend: Backend,
+    model: CausalLM, tables: SlotTables, upcoming: jax.Array, packed: jax.Array, layout: UploadLayout, setting: Setting
 ) -> tuple[SlotTables, Begun]:
+    """`upcoming` is [R, W]: each slot's last sampled token, then its drafts."""
     tokens, rows, new_pages = layout.unpack(packed)
-    slots, counts, nowhere = rows.column("slot"), rows.column("count"), capacity.max_num_seqs
+    slots, counts, nowhere = rows.column("slot"), rows.column("count"), len(tables.lengths)
     starts = jnp.where(rows.column("start") == ON_DEVICE, tables.lengths[slots], rows.column("start"))
-    lengths = starts + counts
-    query_starts = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts)])
-
-    index = jnp.arange(layout.tokens)
-    live = index < query_starts[-1]
-    row = jnp.where(live, jnp.sum(index[:, None] >= query_starts[1:], axis=1), 0)  # [T]
-    positions = jnp.where(live, starts[row] + index - query_starts[row], 0)
-    tokens = jnp.where(tokens == ON_DEVICE, last_tokens[slots[row]], tokens)
-
-    page_tables, writes = [], []
+    lengths = tables.lengths.at[jnp.where(counts > 0, slots, nowhere)].set(starts + counts, mode="drop")
     pool_of, slot_of, entry_of, page_of = new_pages.T
-    for number, table in enumerate(tables.pages):
-        table = table.at[jnp.where(pool_of == number, slot_of, nowhere), entry_of].set(page_of, mode="drop")
-        pages = table[slots[row], positions // capacity.page_size]
-        page_tables.append(table)
-        writes.append(jnp.where(live, pages * capacity.page_size + positions % capacity.page_size, -1))
+    pages = [
+        table.at[jnp.where(pool_of == number, slot_of, nowhere), entry_of].set(page_of, mode="drop")
+        for number, table in enumerate(tables.pages)
+    ]
 
-    begun = Begun(None, None, RaggedBatch(query_starts, lengths, slots), writes, rows)
-    x, shared = model.embed(tokens, positions, begun.context(page_tables, capacity, backend, model.split))
-    all_lengths = tables.lengths.at[jnp.where(counts > 0, slots, nowhere)].set(lengths, mode="drop")
-    return SlotTables(page_tables, all_lengths), begun._replace(x=x, shared=shared)
+    placed = Placed.of(slots, starts, counts, layout.tokens, pages, setting.capacity.page_size)
+    on_device = jnp.maximum(upcoming[slots[placed.rows], placed.ranks], 0)  # Any token will do in place of no draft.
+    inputs = Inputs(jnp.where(tokens == ON_DEVICE, on_device, tokens), placed, rows)
+    x, shared = model.embed(inputs.tokens, placed.positions, inputs.context(pages, setting))
+    return SlotTables(pages, lengths), Begun(x, shared, inputs)
 
 
 def end(model: CausalLM, begun: Begun, capacity: Capacity) -> Forwarded:
     def padded(array: jax.Array) -> jax.Array:
-        spare = row_capacity(capacity.max_num_seqs) - len(array)
+        spare = row_capacity(capacity.max_num_seqs) * width - len(array)
         return jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1))
 
-    hidden, batch, rows = model.final_hidden(begun.x), begun.batch, begun.rows
-    last_hidden = hidden[jnp.maximum(batch.query_starts[1:] - 1, 0)]
-    return Forwarded(hidden, padded(last_hidden), Rows(padded(rows.table)), padded(batch.kv_lengths))
+    (_, placed, rows), hidden, width = begun.inputs, model.final_hidden(begun.x), capacity.drafts + 1
+    before_end = jnp.maximum(rows.column("drafts")[:, None] - jnp.arange(width), 0)  # [S, W]
+    picked = jnp.maximum(placed.batch.query_starts[1:, None] - 1 - before_end, 0).reshape(-1)
+    positions = (placed.batch.kv_lengths[:, None] - before_end).reshape(-1)
+    to_sample = ToSample(hidden[picked], Rows(rows.table.repeat(width, axis=0)), positions)
+    return Forwarded(hidden, jax.tree.map(padded, to_sample), begun.inputs if capacity.drafts else None)

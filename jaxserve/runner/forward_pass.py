@@ -11,14 +11,13 @@ from typing import Any
 
 import jax
 
-from jaxserve.engine.plan import Capacity
 from jaxserve.models.base import CausalLM
 from jaxserve.runner import forward
-from jaxserve.runner.forward import Begun, CacheState, Forwarded, SlotTables
+from jaxserve.runner.caches import CacheState, SlotTables
+from jaxserve.runner.forward import Begun, Forwarded, Setting
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.program import Program
 from jaxserve.runner.upload import UploadLayout
-from pallas_kernels.backend import Backend
 
 Weights = list[jax.Array]  # The model's leaves. Walking the module on every call would cost more than a step.
 # XLA takes pools that fill the card for a shortage, and would spend seconds looking for values to recompute.
@@ -29,26 +28,26 @@ class ForwardPass:
     def __init__(
         self,
         model: CausalLM,
-        capacity: Capacity,
-        backend: Backend,
+        setting: Setting,
         sizes: tuple[int, ...],
         shapes: Placeholders,
         *,
         one_program: bool,
     ) -> None:
-        weights, structure = shapes.weights(model), jax.tree.structure(model)
-        self.cache = cache = CacheState.placeholders(model, capacity, backend, shapes)
+        weights, structure, capacity = shapes.weights(model), jax.tree.structure(model), setting.capacity
+        self.cache = cache = CacheState.placeholders(model, capacity, setting.backend, shapes)
         layouts = {UploadLayout.of(size, capacity).size: UploadLayout.of(size, capacity) for size in sizes}
 
         def inputs(size: int) -> tuple[Any, Any]:
-            return shapes.array(capacity.max_num_seqs), shapes.array(UploadLayout.of(size, capacity).size)
+            upcoming = shapes.array(capacity.max_num_seqs, capacity.drafts + 1)
+            return upcoming, shapes.array(UploadLayout.of(size, capacity).size)
 
         @jax.jit
         def begin(
-            tables: SlotTables, weights: Weights, last_tokens: jax.Array, packed: jax.Array
+            tables: SlotTables, weights: Weights, upcoming: jax.Array, packed: jax.Array
         ) -> tuple[SlotTables, Begun]:
             loaded = jax.tree.unflatten(structure, weights)
-            return forward.begin(loaded, tables, last_tokens, packed, layouts[len(packed)], capacity, backend)
+            return forward.begin(loaded, tables, upcoming, packed, layouts[len(packed)], setting)
 
         @jax.jit
         def end(weights: Weights, begun: Begun) -> Forwarded:
@@ -61,12 +60,13 @@ class ForwardPass:
         def layer_program(structure: Any, weights: tuple[Any, ...], pool: Any) -> Program:
             @jax.jit
             def layer(pool: Any, weights: Weights, tables: list[jax.Array], begun: Begun) -> tuple[Any, Any]:
-                step = begun.context(tables, capacity, backend, shapes.split)
+                step = begun.inputs.context(tables, setting)
                 x, pool = jax.tree.unflatten(structure, weights)(begun.x, pool, begun.shared, step)
                 return pool, x
 
             return Program(layer, sizes, lambda n: (pool, list(weights), cache.tables.pages, begun(n)), updates=True)
 
+        self.begun = begun
         self._begin = Program(begin, sizes, lambda n: (cache.tables, weights, *inputs(n)), updates=True)
         self._end = Program(end, sizes, lambda n: (weights, begun(n)))
         self._layers: list[tuple[Program, list[int], int]] = []  # each with the places of its weights and its pool
@@ -86,21 +86,21 @@ class ForwardPass:
         self.programs = [self.whole] if self.whole else list(parts)
 
     def __call__(
-        self, size: int, cache: CacheState, weights: Weights, last_tokens: jax.Array, packed: Any
+        self, size: int, cache: CacheState, weights: Weights, upcoming: jax.Array, packed: Any
     ) -> tuple[CacheState, Forwarded]:
         if self.whole:
-            return self.whole[size](cache, weights, last_tokens, packed)
-        return self._run(lambda program: program[size], cache, weights, last_tokens, packed)
+            return self.whole[size](cache, weights, upcoming, packed)
+        return self._run(lambda program: program[size], cache, weights, upcoming, packed)
 
     def _run(
         self,
         callable_of: Callable[[Program], Any],
         cache: CacheState,
         weights: Weights,
-        last_tokens: jax.Array,
+        upcoming: jax.Array,
         packed: Any,
     ) -> tuple[CacheState, Forwarded]:
-        tables, begun = callable_of(self._begin)(cache.tables, weights, last_tokens, packed)
+        tables, begun = callable_of(self._begin)(cache.tables, weights, upcoming, packed)
         pools = list(cache.pools)
         for program, places, at in self._layers:
             pools[at], x = callable_of(program)(pools[at], [weights[place] for place in places], tables.pages, begun)

@@ -4,6 +4,7 @@ The hosts first meet over a plain connection to `--master-port`. It carries the 
 learns that another has died: a collective would wait for ever.
 """
 
+import atexit
 import logging
 import os
 import queue
@@ -65,6 +66,7 @@ class Hosts:
             shutdown_timeout_seconds=_GRACE_SECONDS,
             coordinator_bind_address=coordinator,
         )
+        atexit.register(os._exit, 1)  # A host only ever fails or is killed, and JAX's farewell would then abort.
 
     def gather(self, value: Any) -> list[Any]:
         """Every host's value, by rank, on every host."""

@@ -6,62 +6,79 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxserve.config import EngineConfig
 from jaxserve.engine.plan import Capacity
 from jaxserve.models.base import CausalLM
-from jaxserve.runner import sampling
+from jaxserve.runner import caches, drafting, sampling
 from jaxserve.runner.device import Device
-from jaxserve.runner.forward_pass import ForwardPass, Weights
+from jaxserve.runner.forward import Inputs, Setting, ToSample
+from jaxserve.runner.forward_pass import WITH_POOLS, ForwardPass, Weights
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.program import Program
 from jaxserve.runner.shapes import SCORING_ROWS, ladders, row_capacity
 from jaxserve.runner.upload import ROW_WIDTH, Rows
+from jaxserve.speculation import Speculation, read_speculation
 
 
 class Programs:
-    """Needs only shapes, so the model may be unloaded."""
+    """Needs only shapes, so the model may be unloaded. A program that these options never launch has no sizes."""
 
     def __init__(
-        self, model: CausalLM, capacity: Capacity, device: Device, max_logprobs: int, shapes: Placeholders
+        self, config: EngineConfig, model: CausalLM, capacity: Capacity, device: Device, mesh: jax.sharding.Mesh
     ) -> None:
-        def hidden(count: int) -> Any:
-            return shapes.array(count, model.hidden_size, dtype=model.dtype)
+        shapes, speculation = Placeholders(mesh, model.split), read_speculation(config.speculative_config)
+        self._shapes, self._weights, self._structure = shapes, shapes.weights(model), jax.tree.structure(model)
+        self._hidden_size, self._dtype = model.hidden_size, model.dtype
+        self.token_ladder, self.row_ladder = ladders(capacity, model, device.is_gpu)
+        setting = Setting(capacity, device.backend, model.split)
+        one_program = device.is_gpu or device.backend.interpreted  # Interpreting rehearses what a GPU would run.
+        self.forward = ForwardPass(model, setting, self.token_ladder.sizes, shapes, one_program=one_program)
+        sampler = sampling.SamplerState.placeholders(capacity, model.vocab_size, shapes)
+        wants_history = speculation is not None and speculation.method == "ngram"
+        history = shapes.array(capacity.max_num_seqs, capacity.max_model_len) if wants_history else None
+        self.state = drafting.DraftState(self.forward.cache, sampler, history)
+        self._add_sampling(capacity, model.vocab_size, config.max_logprobs, device.is_gpu)
+        self._add_prefix_hits(capacity)
+        self._add_drafting(speculation, setting)
 
-        def logits(count: int) -> Any:
-            return shapes.array(count, vocab, dtype=jnp.float32)
+    def all(self) -> list[Program]:
+        return self.forward.programs + [program for program in vars(self).values() if isinstance(program, Program)]
 
-        def bits(count: int) -> Any:
-            return shapes.array(count, -(-vocab // 8), dtype=jnp.uint8)
+    def _hidden(self, count: int) -> Any:
+        return self._shapes.array(count, self._hidden_size, dtype=self._dtype)
 
-        def rows(count: int) -> Rows:
-            return Rows(shapes.array(count, ROW_WIDTH))
+    def _add_sampling(self, capacity: Capacity, vocab: int, max_logprobs: int, is_gpu: bool) -> None:
+        """Each stage has W entries for each of its `n` rows."""
+        array, sampler, structure, width = self._shapes.array, self.state.sampler, self._structure, capacity.drafts + 1
+        by_rows, most_rows = self.row_ladder.sizes, row_capacity(capacity.max_num_seqs)
+        bits_per_pass = 4 if is_gpu else 1  # A GPU's passes are bound by memory, a CPU's by arithmetic.
 
-        weights, structure = shapes.weights(model), jax.tree.structure(model)
-        vocab, most_rows, ints = model.vocab_size, row_capacity(capacity.max_num_seqs), shapes.array
-        self.sampler = sampler = sampling.SamplerState.placeholders(capacity.max_num_seqs, vocab, shapes)
-        bits_per_pass = 4 if device.is_gpu else 1  # A GPU's passes are bound by memory, a CPU's by arithmetic.
-        alternatives = min(max_logprobs, vocab)
+        def ints(n: int) -> Any:
+            return array(n * width)
 
-        def head(weights: Weights, *padded: Any, size: int) -> tuple[jax.Array, Rows, jax.Array]:
-            last_hidden, rows, positions = jax.tree.map(lambda array: array[:size], padded)
-            return jax.tree.unflatten(structure, weights).logits(last_hidden), rows, positions
+        def logits(n: int) -> Any:
+            return array(n * width, vocab, dtype=jnp.float32)
+
+        def bits(n: int) -> Any:
+            return array(n * width, -(-vocab // 8), dtype=jnp.uint8)
+
+        def rows(n: int) -> Rows:
+            return Rows(array(n * width, ROW_WIDTH))
+
+        def head(weights: Weights, padded: ToSample, size: int) -> tuple[jax.Array, Rows, jax.Array]:
+            hidden, rows, positions = jax.tree.map(lambda entries: entries[: size * width], padded)
+            return jax.tree.unflatten(structure, weights).logits(hidden), rows, positions
 
         def pick_for_scoring(hidden: jax.Array, indices: jax.Array) -> jax.Array:
-            return jnp.pad(hidden[indices], [(0, most_rows - SCORING_ROWS), (0, 0)])
+            return jnp.pad(hidden[indices], [(0, most_rows * width - len(indices)), (0, 0)])
 
-        self.token_ladder, self.row_ladder = ladders(capacity, model, device.is_gpu)
-        by_tokens, by_rows = self.token_ladder.sizes, self.row_ladder.sizes
-        one_program = device.is_gpu or device.backend.name != "xla"  # Interpreting rehearses what a GPU would run.
-        self.forward = ForwardPass(model, capacity, device.backend, by_tokens, shapes, one_program=one_program)
-        self.pick_for_scoring = Program(pick_for_scoring, by_tokens, lambda n: (hidden(n), ints(SCORING_ROWS)))
-        self.head = Program(
-            head, by_rows, lambda _: (weights, hidden(most_rows), rows(most_rows), ints(most_rows)), sized=True
+        to_sample = ToSample(self._hidden(most_rows * width), rows(most_rows), ints(most_rows))
+        self.head = Program(head, by_rows, lambda _: (self._weights, to_sample), sized=True)
+        self.pick_for_scoring = Program(
+            pick_for_scoring, self.token_ladder.sizes, lambda n: (self._hidden(n), ints(SCORING_ROWS))
         )
-        self.install = Program(
-            sampling.install,
-            (1,),
-            lambda _: (sampler, ints(), ints(vocab), shapes.array(vocab, dtype=jnp.float32)),
-            updates=True,
-        )
+        tables = array(vocab), array(vocab, dtype=jnp.float32)
+        self.install = Program(sampling.install, (1,), lambda _: (sampler, array(), *tables), updates=True)
         self.forbid = Program(sampling.forbid, by_rows, lambda n: (logits(n), bits(n)))
         self.adjust = Program(sampling.adjust, by_rows, lambda n: (logits(n), rows(n), sampler, bits(n), ints(n)))
         self.keep_top_k, self.keep_top_p = (
@@ -72,9 +89,36 @@ class Programs:
         self.choose = Program(
             sampling.choose, by_rows, lambda n: (sampler, logits(n), logits(n), rows(n)), updates=True
         )
-        self.score = Program(
-            functools.partial(sampling.score, alternatives=alternatives), by_rows, lambda n: (logits(n), ints(n))
+        score = functools.partial(sampling.score, alternatives=min(max_logprobs, vocab))
+        self.score = Program(score, by_rows, lambda n: (logits(n), ints(n)))
+
+    def _add_prefix_hits(self, capacity: Capacity) -> None:
+        array, cache = self._shapes.array, self.state.cache
+        rows = array(len(capacity.pools), cache.tables.pages[0].shape[1])
+        self.set_page_tables = Program(
+            caches.set_page_tables, (1,) * capacity.caches_prefixes, lambda _: (cache, array(), rows), updates=True
+        )
+        self.copy_state = Program(
+            caches.copy_state, (1,) * bool(capacity.snapshots), lambda _: (cache, array(), array()), updates=True
         )
 
-    def all(self) -> list[Program]:
-        return self.forward.programs + [program for program in vars(self).values() if isinstance(program, Program)]
+    def _add_drafting(self, speculation: Speculation | None, setting: Setting) -> None:
+        array, state, structure = self._shapes.array, self.state, self._structure
+
+        def propose(state: drafting.DraftState, weights: Weights, hidden: jax.Array, inputs: Inputs) -> Any:
+            assert speculation is not None
+            return drafting.propose(jax.tree.unflatten(structure, weights), state, hidden, inputs, speculation, setting)
+
+        self.propose = Program(
+            propose,
+            self.token_ladder.sizes if speculation else (),
+            lambda n: (state, self._weights, self._hidden(n), self.forward.begun(n).inputs),
+            updates=True,
+            options=WITH_POOLS,
+        )
+        self.remember = Program(
+            drafting.remember,
+            () if state.history is None else (1,),
+            lambda _: (state.history, array(), array(setting.capacity.max_model_len)),
+            updates=True,
+        )

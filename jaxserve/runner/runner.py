@@ -8,6 +8,7 @@ import numpy as np
 from jaxserve.engine.guide import Constraint
 from jaxserve.engine.plan import Admission, Capacity, Plan, Result, Scores
 from jaxserve.models.base import CausalLM
+from jaxserve.runner.drafting import DraftState
 from jaxserve.runner.forward import Forwarded
 from jaxserve.runner.placement import zeros
 from jaxserve.runner.programs import Programs
@@ -35,11 +36,11 @@ class DeviceRunner:
         self.vocab_size = model.vocab_size
         self._capacity = capacity
         self._programs = programs
-        self.cache = zeros(programs.forward.cache)
-        self._sampler = zeros(programs.sampler)
+        self._width = capacity.drafts + 1
+        self.cache, self._sampler, self._history = zeros(programs.state)
         self._settings = np.zeros(capacity.max_num_seqs, SETTINGS)  # by slot
         self._forwarded: Forwarded | None = None
-        jax.block_until_ready((self.cache, self._sampler))  # Running out of memory belongs to start-up.
+        jax.block_until_ready((self.cache, self._sampler, self._history))  # Running out of memory belongs to start-up.
         self._compiles_at_start = _compiles.count
 
     @property
@@ -52,23 +53,23 @@ class DeviceRunner:
         size = self._programs.token_ladder.fit(len(plan.tokens))
         packed = UploadLayout.of(size, self._capacity).pack(plan, self._settings[plan.slots])
         self.cache, self._forwarded = self._programs.forward(
-            size, self.cache, self._weights, self._sampler.last_tokens, packed
+            size, self.cache, self._weights, self._sampler.upcoming, packed
         )
+        for slot, snapshot in plan.saves:
+            self._copy_state(slot, self._capacity.max_num_seqs + snapshot)
 
     def sample(self, plan: Plan, constraints: Mapping[int, Constraint]) -> Callable[[], Result]:
         assert self._forwarded is not None
         forwarded, self._forwarded = self._forwarded, None
         programs, asked = self._programs, self._settings[plan.slots[plan.samples]]
         size = programs.row_ladder.fit(len(plan.slots))
-        raw, rows, positions = programs.head[size](
-            self._weights, forwarded.last_hidden, forwarded.rows, forwarded.positions
-        )
+        raw, rows, positions = programs.head[size](self._weights, forwarded.to_sample)
         logits = raw
         if any(constraint.allowed is not None for constraint in constraints.values()):
-            logits = programs.forbid[size](logits, self._outside_grammars(constraints, size))
+            logits = programs.forbid[size](logits, self._outside_grammars(constraints, len(raw)))
         reported = logits
         if asked["adjusts"].any() or any(each.banned or each.forced is not None for each in constraints.values()):
-            logits = programs.adjust[size](logits, rows, self._sampler, *self._banned_and_forced(constraints, size))
+            logits = programs.adjust[size](logits, rows, self._sampler, *self._banned_and_forced(constraints, len(raw)))
         if asked["top_k"].any():
             logits = programs.keep_top_k[size](logits, rows)
         if (asked["top_p"] < 1).any():
@@ -78,14 +79,17 @@ class DeviceRunner:
         self._sampler, (tokens, chosen) = programs.choose[size](self._sampler, raw, logits, rows)
         scores = programs.score[size](reported, tokens) if asked["scores"].any() else None
         prompt_scores = self._score_prompts(forwarded, plan.to_score)
-        for array in jax.tree.leaves((chosen, scores, prompt_scores)):
+        drafts = self._propose(forwarded)
+        for array in jax.tree.leaves((chosen, drafts, scores, prompt_scores)):
             array.copy_to_host_async()  # Now, or the copy would queue behind the next forward pass.
 
         def wait() -> Result:
-            tokens, faults = np.asarray(chosen)
+            download = np.asarray(chosen)
             return Result(
-                tokens,
-                faults,
+                download[:, : self._width],
+                download[:, self._width : -1],
+                download[:, -1],
+                None if drafts is None else np.asarray(drafts),
                 Scores(*map(np.asarray, scores)) if scores else None,
                 Scores(*map(np.concatenate, zip(*jax.device_get(prompt_scores), strict=True)))
                 if prompt_scores
@@ -94,11 +98,36 @@ class DeviceRunner:
 
         return wait
 
+    def _propose(self, forwarded: Forwarded) -> jax.Array | None:
+        if forwarded.inputs is None:
+            return None
+        (self.cache, self._sampler, self._history), drafts = self._programs.propose[len(forwarded.hidden)](
+            DraftState(self.cache, self._sampler, self._history), self._weights, forwarded.hidden, forwarded.inputs
+        )
+        return drafts
+
     def _admit(self, admission: Admission) -> None:
+        slot, programs = admission.slot, self._programs
+        self._settings[slot] = settings_record(admission.sampling, admission.seed)
+        if self._settings[slot]["adjusts"]:
+            self._install_adjustments(admission)
+        if admission.pages:
+            rows = np.zeros((len(admission.pages), self.cache.tables.pages[0].shape[1]), np.int32)
+            for row, (first, pages) in zip(rows, admission.pages, strict=True):
+                row[first : first + len(pages)] = pages
+            self.cache, _ = programs.set_page_tables[1](self.cache, np.int32(slot), rows)
+        if admission.snapshot is not None:
+            self._copy_state(self._capacity.max_num_seqs + admission.snapshot, slot)
+        if self._history is not None:
+            tokens = np.zeros(self._capacity.max_model_len, np.int32)
+            tokens[: len(admission.prompt) + len(admission.output)] = [*admission.prompt, *admission.output]
+            self._history, _ = programs.remember[1](self._history, np.int32(slot), tokens)
+
+    def _copy_state(self, source: int, target: int) -> None:
+        self.cache, _ = self._programs.copy_state[1](self.cache, np.int32(source), np.int32(target))
+
+    def _install_adjustments(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling
-        self._settings[slot] = settings_record(sampling, admission.seed)
-        if not self._settings[slot]["adjusts"]:
-            return
         seen = 2 * np.bincount(np.array(admission.output, np.int64), minlength=self.vocab_size).astype(np.int32)
         seen[np.array(admission.prompt)] |= 1
         bias = np.zeros(self.vocab_size, np.float32)
@@ -126,10 +155,10 @@ class DeviceRunner:
 
     def _score_prompts(self, forwarded: Forwarded, to_score: np.ndarray) -> list[tuple[jax.Array, ...]]:
         """Only the requested logprobs leave the device, and never a position's logits."""
-        programs, scores = self._programs, []
-        for start in range(0, len(to_score), SCORING_ROWS):
-            indices, targets = np.resize(to_score[start : start + SCORING_ROWS], (SCORING_ROWS, 2)).T
+        programs, at_once, scores = self._programs, SCORING_ROWS * self._width, []
+        for start in range(0, len(to_score), at_once):
+            indices, targets = np.resize(to_score[start : start + at_once], (at_once, 2)).T
             hidden = programs.pick_for_scoring[len(forwarded.hidden)](forwarded.hidden, indices)
-            raw, *_ = programs.head[SCORING_ROWS](self._weights, hidden, forwarded.rows, forwarded.positions)
+            raw, *_ = programs.head[SCORING_ROWS](self._weights, forwarded.to_sample._replace(hidden=hidden))
             scores.append(programs.score[SCORING_ROWS](raw, targets))
         return scores

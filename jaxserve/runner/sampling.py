@@ -2,15 +2,16 @@
 
 Each stage is a program of its own and leaves alone the rows that do not ask for it. So the host skips the stages
 that no row needs, without a branch on the device (which a GPU would stop for), and a row's result does not depend on
-its neighbours.
+its neighbours. With drafts, a request has W rows in turn: each is for the token that would follow that many drafts.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxserve.engine.plan import Fault
+from jaxserve.engine.plan import ON_DEVICE, Capacity, Fault
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.upload import Rows
 
@@ -18,14 +19,15 @@ _LARGEST_LOGIT = 1e30  # An extreme penalty must not overflow, even once divided
 
 
 class SamplerState(NamedTuple):
-    last_tokens: jax.Array  # [R]
+    upcoming: jax.Array  # [R, W] the last sampled token, then drafts of those after it
+    accepted: jax.Array  # [R] drafts, in the last step
     seen: jax.Array  # [R, V] twice a token's count in the output, plus one if it is in the prompt
     bias: jax.Array  # [R, V] logit_bias, and -inf outside allowed_token_ids
 
     @classmethod
-    def placeholders(cls, slots: int, vocab_size: int, shapes: Placeholders) -> "SamplerState":
-        table = (slots, vocab_size)
-        return cls(shapes.array(slots), shapes.array(*table), shapes.array(*table, dtype=jnp.float32))
+    def placeholders(cls, capacity: Capacity, vocab_size: int, shapes: Placeholders) -> "SamplerState":
+        by_slot = functools.partial(shapes.array, capacity.max_num_seqs)
+        return cls(by_slot(capacity.drafts + 1), by_slot(), by_slot(vocab_size), by_slot(vocab_size, dtype=jnp.float32))
 
 
 def install(state: SamplerState, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> tuple[SamplerState, None]:
@@ -40,7 +42,11 @@ def forbid(logits: jax.Array, forbidden: jax.Array) -> jax.Array:
 def adjust(logits: jax.Array, rows: Rows, state: SamplerState, banned: jax.Array, forced: jax.Array) -> jax.Array:
     """Biases, penalties and bans. A row whose `forced` [S] is a token, not -1, gets that token regardless."""
     slots, adjusts = rows.column("slot"), _per_row(rows, "adjusts") != 0
-    seen, bias = jnp.where(adjusts, state.seen[slots], 0), jnp.where(adjusts, state.bias[slots], 0)
+    seen, width = state.seen[slots], state.upcoming.shape[1]
+    for draft in range(1, width):
+        follows_it = (jnp.arange(len(slots)) % width >= draft)[:, None]
+        seen += 2 * (follows_it & (jnp.arange(logits.shape[1]) == state.upcoming[slots, draft, None]))
+    seen, bias = jnp.where(adjusts, seen, 0), jnp.where(adjusts, state.bias[slots], 0)
     logits += bias
     is_masked = logits == -jnp.inf
     penalty = jnp.where(seen > 0, _per_row(rows, "repetition_penalty"), 1)
@@ -85,17 +91,26 @@ def add_noise(logits: jax.Array, rows: Rows, positions: jax.Array) -> jax.Array:
 def choose(
     state: SamplerState, raw: jax.Array, logits: jax.Array, rows: Rows
 ) -> tuple[SamplerState, tuple[jax.Array, jax.Array]]:
-    """Takes the argmax and records it in the slot. Gives the tokens [S], and with the faults as one download [2, S]."""
+    """Takes the argmax, accepts the drafts that agree with it, and records that in the slot.
+
+    Gives the tokens [S * W], and one download [S, 2 * W + 1] of tokens, faults and the count of accepted drafts.
+    """
     tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
     none_allowed = ~jnp.isfinite(jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0])
     faults = jnp.where(none_allowed, Fault.NO_TOKEN_ALLOWED.value, Fault.NONE.value)
     faults = jnp.where(jnp.isfinite(raw).all(axis=1), faults, Fault.NON_FINITE_LOGITS.value)
-    slots = jnp.where(rows.column("samples") != 0, rows.column("slot"), len(state.last_tokens))
+
+    nowhere, width = state.upcoming.shape
+    requests, by_request, place = Rows(rows.table[::width]), tokens.reshape(-1, width), jnp.arange(width)
+    slots = jnp.where(requests.column("next_token") == ON_DEVICE, requests.column("slot"), nowhere)
+    agrees = (by_request == jnp.roll(state.upcoming[slots], -1, axis=1)) & (place < _per_row(requests, "drafts"))
+    accepted = jnp.where(agrees, width, place).min(axis=1, keepdims=True)
     state = state._replace(
-        last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"),
-        seen=state.seen.at[slots, tokens].add(2, mode="drop"),
+        upcoming=state.upcoming.at[slots, 0].set(jnp.take_along_axis(by_request, accepted, 1)[:, 0], mode="drop"),
+        accepted=state.accepted.at[slots].set(accepted[:, 0], mode="drop"),
+        seen=state.seen.at[slots[:, None], by_request].add(2 * (place <= accepted), mode="drop"),
     )
-    return state, (tokens, jnp.stack([tokens, faults]))
+    return state, (tokens, jnp.concatenate([by_request, faults.reshape(-1, width), accepted], axis=1))
 
 
 def score(raw: jax.Array, tokens: jax.Array, alternatives: int) -> tuple[jax.Array, ...]:

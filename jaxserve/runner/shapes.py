@@ -45,5 +45,5 @@ def ladders(capacity: Capacity, model: CausalLM, is_gpu: bool) -> tuple[Ladder, 
     spare_tokens, spare_rows = ((2, 8, 32), (2, 8, 32)) if is_gpu else ((4, 64), (4, 8))
     return (
         Ladder.doubling(smallest, capacity.max_num_batched_tokens, spare_tokens),
-        Ladder.doubling(smallest, row_capacity(capacity.max_num_seqs), spare_rows),
+        Ladder.doubling(-(-smallest // (capacity.drafts + 1)), row_capacity(capacity.max_num_seqs), spare_rows),
     )

@@ -13,6 +13,7 @@ from jaxserve.models.base import CausalLM
 from jaxserve.models.loading import weight_bytes
 from jaxserve.runner.device import Device
 from jaxserve.runner.shapes import row_capacity
+from jaxserve.speculation import read_speculation
 
 _CPU_CACHE_BYTES = 1 << 29  # The host has other uses for its memory.
 _GPU_HEADROOM_BYTES = 1 << 30  # for cuBLAS, autotuning, split attention and the allocator's fragments
@@ -31,10 +32,15 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
         raise StartupError(f"--block-size must be a power of two from 16, not {page_size}.")
     seqs = config.max_num_seqs or (256 if device.is_gpu else 32)
     tokens = min(config.max_num_batched_tokens or (8192 if device.is_gpu else 512), seqs * length)
-    weights, state = weight_bytes(model), state_bytes_per_slot(model)
+    speculation = read_speculation(config.speculative_config)
+    drafts = speculation.drafts if speculation else 0
+    lookahead = drafts - 1 if speculation and speculation.method == "mtp" else 0
+    weights, state = weight_bytes(model), state_bytes_per_slot(model, drafts)
     if state and not config.max_num_seqs:  # Slots are paid for whether or not they are used, so leave most for pages.
         seqs = max(1, min(seqs, (device.memory - weights) // 3 // state))
-    limits = Capacity(length, min(seqs, tokens), tokens, page_size, pools=())
+    limits = Capacity(
+        length, min(seqs, tokens), tokens, page_size, (), config.enable_prefix_caching, None, drafts, lookahead
+    )
 
     workspace = workspace_bytes(model, limits, device) + limits.max_num_seqs * state
     room = device.memory - weights - workspace
@@ -47,7 +53,8 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
             f"or {remedy}."
         )
 
-    sizer = _PoolSizer(model, limits)
+    sizer, snapshot_bytes = _PoolSizer(model, limits), state_bytes_per_slot(model)
+    snapshots = _wanted_snapshots(limits, device, room // snapshot_bytes, snapshot_bytes) if snapshot_bytes else 0
     if config.num_gpu_blocks_override and config.kv_cache_memory_bytes:
         raise StartupError("--num-gpu-blocks-override and --kv-cache-memory-bytes both size the cache. Give one.")
     if config.num_gpu_blocks_override:
@@ -55,7 +62,7 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
     elif config.kv_cache_memory_bytes:
         longest, remedy = sizer.longest_request(config.kv_cache_memory_bytes), "raise --kv-cache-memory-bytes"
     else:
-        longest = sizer.longest_request(room)
+        longest = sizer.longest_request(room - snapshots * snapshot_bytes * automatic)
     if longest < length:
         if not automatic or longest < 2:
             shorter = f"Set --max-model-len to {longest} or less (or to auto), or " if longest > 1 else "To start, "
@@ -67,22 +74,37 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
     if config.num_gpu_blocks_override:
         pools = sizer.pools(config.num_gpu_blocks_override)
     else:
-        default = room if device.is_gpu else 0 if device.backend.name == "interpret" else min(room, _CPU_CACHE_BYTES)
+        default = room - snapshots * snapshot_bytes
+        default = default if device.is_gpu else 0 if device.backend.interpreted else min(default, _CPU_CACHE_BYTES)
         pools = sizer.largest_pools(config.kv_cache_memory_bytes or default)
     if sizer.bytes(pools) > room:
         raise StartupError(
             f"A KV cache of {_gib(sizer.bytes(pools))} does not fit in the {_gib(room)} of memory that the model "
             "leaves. Lower --kv-cache-memory-bytes or --num-gpu-blocks-override."
         )
-    return dataclasses.replace(sizer.limits, pools=pools)
+    if not snapshot_bytes:
+        return dataclasses.replace(sizer.limits, pools=pools)
+    snapshots = min(
+        snapshots, (room - sizer.bytes(pools)) // snapshot_bytes
+    )  # The pools that were asked for come first.
+    return dataclasses.replace(sizer.limits, pools=pools, snapshots=snapshots)
+
+
+def _wanted_snapshots(limits: Capacity, device: Device, room: int, size: int) -> int:
+    """Two for each slot, within an eighth of the memory that the model leaves. `room` counts snapshots."""
+    if not limits.caches_prefixes:
+        return 0
+    most = room if device.is_gpu else 4 if device.backend.interpreted else _CPU_CACHE_BYTES // size
+    return min(max(2 * limits.max_num_seqs, 16), room // 8, most)
 
 
 def workspace_bytes(model: CausalLM, limits: Capacity, device: Device) -> int:
     """Everything but weights and pools, at the largest step, counting each value as four bytes."""
     activations = limits.max_num_batched_tokens * (model.activation_width + 6 * model.hidden_size)
-    logits = 6 * row_capacity(limits.max_num_seqs) * model.vocab_size  # the sampling stages' inputs and outputs
+    logits = 6 * row_capacity(limits.max_num_seqs) * (limits.drafts + 1) * model.vocab_size  # between sampling stages
     tables = limits.max_num_seqs * (2 * model.vocab_size + 2 * limits.max_model_len // limits.page_size)
-    return 4 * (activations + logits + tables) + (_GPU_HEADROOM_BYTES if device.is_gpu else 0)
+    history = 3 * limits.max_num_seqs * limits.max_model_len if limits.drafts and not model.has_draft_head else 0
+    return 4 * (activations + logits + tables + history) + (_GPU_HEADROOM_BYTES if device.is_gpu else 0)
 
 
 def cache_windows(model: CausalLM) -> tuple[int | None, ...]:
@@ -90,8 +112,10 @@ def cache_windows(model: CausalLM) -> tuple[int | None, ...]:
     return tuple(sorted({cache.window for cache in _paged(model)} or [None], key=lambda window: window or 0))
 
 
-def state_bytes_per_slot(model: CausalLM) -> int:
-    entries = (dims for cache in model.caches if isinstance(cache, StateCache) for dims in cache.entries)
+def state_bytes_per_slot(model: CausalLM, drafts: int = 0) -> int:
+    caches = [cache for cache in model.caches if isinstance(cache, StateCache)]
+    entries = [dims for cache in caches for dims in cache.entries]
+    entries += [(drafts + 1, cache.inputs) for cache in caches if drafts]
     return 4 * sum(math.prod(model.split.shape(dims)) for dims in entries)
 
 
@@ -135,11 +159,12 @@ class _PoolSizer:
         return bisect.bisect_right(range(self.limits.max_model_len + 1), budget, key=needed) - 1
 
     def _peak(self, length: int, window: int | None) -> int:
-        return pages_at_peak(length, window, self.limits.max_num_batched_tokens, self.limits.page_size)
+        chunk = self.limits.max_num_batched_tokens + self.limits.drafts  # Drafts in flight may yet be taken back.
+        return pages_at_peak(length, window, chunk, self.limits.page_size)
 
     def _most(self, window: int | None, peak: int) -> int:
         """Every request at its longest. Only one at a time can be in the middle of a whole step's chunk."""
-        decoding = pages_at_peak(self.limits.max_model_len, window, 1, self.limits.page_size)
+        decoding = pages_at_peak(self.limits.max_model_len, window, 1 + 2 * self.limits.drafts, self.limits.page_size)
         return peak + (self.limits.max_num_seqs - 1) * decoding
 
 

@@ -24,11 +24,11 @@ from jaxserve.models.loading import load_weights, randomise_weights
 from jaxserve.models.storage import operations_of
 from jaxserve.runner.device import Device, open_devices
 from jaxserve.runner.hosts import Hosts, Leader
-from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.program import compile_all
 from jaxserve.runner.programs import Programs
 from jaxserve.runner.runner import DeviceRunner
 from jaxserve.runner.sizing import plan_capacity
+from jaxserve.speculation import read_speculation
 from jaxserve.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,9 @@ def follow(config: EngineConfig) -> NoReturn:
 def describe_model(config: EngineConfig, model_config: dict[str, Any], files: Tensors | None = None) -> CausalLM:
     """The model as these options would load it, with shapes in place of its weights."""
     split = Split(config.tensor_parallel_size, config.enable_expert_parallel)
-    return build_model(model_config, config.dtype, files.layout if files else None, config.hf_overrides, split)
+    speculation, layout = read_speculation(config.speculative_config), files.layout if files else None
+    with_head = speculation is not None and speculation.method == "mtp"
+    return build_model(model_config, config.dtype, layout, config.hf_overrides, split, with_draft_head=with_head)
 
 
 def _start_runner(
@@ -76,7 +78,7 @@ def _start_runner(
             randomise_weights(model, mesh)
         else:
             load_weights(model, files, mesh, config.ignore_weights)
-        programs = Programs(model, capacity, device, config.max_logprobs, Placeholders(mesh, model.split))
+        programs = Programs(config, model, capacity, device, mesh)
         if warm_up:
             compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.
         elif device.is_gpu:  # The pools will leave it no room for a copy of the head, the largest weight.
@@ -112,6 +114,10 @@ def _announce(config: EngineConfig, model: CausalLM, device: Device, capacity: C
         capacity.max_num_seqs,
         capacity.max_num_batched_tokens,
     )
+    if capacity.caches_prefixes and capacity.snapshots == 0:
+        logger.warning("No memory is left for recurrent snapshots, so no prefix is cached. Lower --max-model-len.")
+    elif capacity.snapshots:
+        logger.info("The prefix cache keeps up to %d snapshots of recurrent state.", capacity.snapshots)
 
 
 def _identity(

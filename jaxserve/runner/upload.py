@@ -26,7 +26,7 @@ SETTINGS = np.dtype(
         ("scores", np.int32),  # whether it wants logprobs
     ]
 )
-_PLAN_COLUMNS = ("slot", "start", "count", "samples")
+_PLAN_COLUMNS = ("slot", "start", "count", "drafts", "next_token")
 ROW_WIDTH = len(_PLAN_COLUMNS) + SETTINGS.itemsize // 4
 
 
@@ -65,7 +65,8 @@ class UploadLayout:
     @classmethod
     def of(cls, tokens: int, capacity: Capacity) -> "UploadLayout":
         rows = min(tokens, capacity.max_num_seqs)
-        return cls(tokens, rows, len(capacity.pools) * (tokens // capacity.page_size + rows))
+        pages_begun = rows * (2 if capacity.lookahead else 1)  # beyond those that the step fills
+        return cls(tokens, rows, len(capacity.pools) * (tokens // capacity.page_size + pages_begun))
 
     @property
     def size(self) -> int:
@@ -77,7 +78,7 @@ class UploadLayout:
         tokens, rows, new_pages = np.split(packed, self._boundaries)
         tokens[: len(plan.tokens)] = plan.tokens
         live = rows.reshape(-1, ROW_WIDTH)[: len(plan.slots)]
-        live.T[: len(_PLAN_COLUMNS)] = plan.slots, plan.starts, plan.counts, plan.samples
+        live.T[: len(_PLAN_COLUMNS)] = plan.slots, plan.starts, plan.counts, plan.drafts, plan.next_tokens
         live[:, len(_PLAN_COLUMNS) :] = settings.view(np.int32).reshape(len(settings), -1)
         new_pages[: plan.new_pages.size] = plan.new_pages.reshape(-1)
         new_pages[plan.new_pages.size :] = -1  # of no pool

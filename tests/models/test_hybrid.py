@@ -1,6 +1,5 @@
 """Recurrent state, sliding windows and experts give the same tokens however the work is cut up."""
 
-import dataclasses
 import functools
 
 import jax
@@ -10,34 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxserve import LLM, SamplingParams
-from jaxserve.engine.engine import Engine
-from jaxserve.engine.pages import pages_at_peak
 from jaxserve.engine.request import Request, Sampling
+from tests.support.engines import run, tightened
 from tests.support.expected import TOLERANCE, golden_cases
 from tests.support.server import SMALL
 
 HYBRIDS = ["qwen3_5", "qwen3_5_moe_fp8", "gemma4_moe", "gemma4_e2b"]
-LONGEST = 128
 
 
 @pytest.fixture(scope="module")
 def engine_for(seeded):
-    """A new scheduler with tighter limits, over a runner whose slots and pages earlier tests have dirtied."""
     started = functools.cache(lambda name: LLM(seeded(name), **SMALL)._local.engine)
-
-    def make(name, *, chunk=32, slots=8, spare_pages=100):
-        engine = started(name)
-        capacity = engine.scheduler.capacity
-        pools = tuple(
-            dataclasses.replace(
-                pool, num_pages=min(pool.num_pages, pages_at_peak(LONGEST, pool.window, chunk, 16) + spare_pages)
-            )
-            for pool in capacity.pools
-        )
-        tighter = dataclasses.replace(capacity, max_num_batched_tokens=chunk, max_num_seqs=slots, pools=pools)
-        return Engine(engine.runner, tighter, engine.limits.vocab_size)
-
-    return make
+    return lambda name, **limits: tightened(started(name), **limits)
 
 
 def add(engine, prompts, max_tokens=16):
@@ -45,21 +28,9 @@ def add(engine, prompts, max_tokens=16):
         engine.add(Request(number, prompt, Sampling(max_tokens, logprobs=0)))
 
 
-def finish(engine, updates=()):
-    """Each request's tokens, logprobs and last update."""
-    updates, by_request = list(updates), {}
-    while engine.busy:
-        updates += engine.step()
-    for update in updates:
-        tokens, logprobs, _ = by_request.get(update.request_id, ([], [], None))
-        scored = [score.logprob for score in update.scores or ()]
-        by_request[update.request_id] = tokens + update.token_ids, logprobs + scored, update
-    return [by_request[number] for number in sorted(by_request)]
-
-
 def assert_golden(result, case):
-    assert result[0] == case["output_token_ids"]
-    assert result[1] == pytest.approx(case["output_logprobs"], abs=TOLERANCE)
+    assert result.tokens == case["output_token_ids"]
+    assert result.logprobs == pytest.approx(case["output_logprobs"], abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
@@ -74,7 +45,7 @@ def test_any_chunking_batch_and_pool_gives_transformers_tokens(engine_for, name,
     cases = [golden_cases(name)[at] for at in order]
     engine = engine_for(name, chunk=chunk, slots=slots, spare_pages=spare_pages)
     add(engine, [case["prompt_token_ids"] for case in cases])
-    for result, case in zip(finish(engine), cases, strict=True):
+    for result, case in zip(run(engine), cases, strict=True):
         assert_golden(result, case)
 
 
@@ -84,9 +55,9 @@ def test_a_preempted_request_starts_again_from_a_clean_state(engine_for, name): 
     alone = []
     for prompt in prompts:
         add(engine := engine_for(name), [prompt], 100)
-        alone += finish(engine)
+        alone += run(engine)
     add(engine := engine_for(name, spare_pages=3), prompts, 100)
-    assert [tokens for tokens, *_ in finish(engine)] == [tokens for tokens, *_ in alone]
+    assert [result.tokens for result in run(engine)] == [result.tokens for result in alone]
     assert engine.stats().preemptions > 0
 
 
@@ -96,11 +67,11 @@ def test_a_nan_in_recurrent_state_fails_that_request_alone_and_leaves_no_trace(e
     early = engine.step() + engine.step()
     slot, pools = engine.scheduler.running[0].slot, engine.runner.cache.pools
     pools[0] = jax.tree.map(lambda state: state.at[slot].set(np.nan), pools[0])
-    poisoned, neighbour = finish(engine, early)
-    assert (poisoned[2].finish_reason, engine.stats().corrupted) == ("error", 1)
+    poisoned, neighbour = run(engine, earlier=early)
+    assert (poisoned.updates[-1].finish_reason, engine.stats().corrupted) == ("error", 1)
     assert_golden(neighbour, cases[1])
     add(engine, [case["prompt_token_ids"] for case in cases])  # One of them gets the poisoned slot and pages.
-    for result, case in zip(finish(engine), cases, strict=True):
+    for result, case in zip(run(engine), cases, strict=True):
         assert_golden(result, case)
 
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxserve.engine.plan import ON_DEVICE
 from jaxserve.engine.request import Sampling
 from jaxserve.runner import sampling
 from jaxserve.runner.upload import SETTINGS, Rows, settings_record
@@ -17,12 +18,13 @@ keep_top_k, keep_top_p = (jax.jit(stage, static_argnums=2) for stage in (samplin
 
 def rows_of(*samplings):
     settings = np.array([settings_record(each, each.seed or 0) for each in samplings], SETTINGS)
-    plan = np.array([(slot, 0, 1, 1) for slot in range(len(samplings))], np.int32)
+    plan = np.array([(slot, 0, 1, 0, ON_DEVICE) for slot in range(len(samplings))], np.int32)
     return Rows(np.concatenate([plan, settings.view(np.int32).reshape(len(samplings), -1)], axis=1))
 
 
 def empty_state(slots, vocab):
-    return sampling.SamplerState(jnp.zeros(slots, int), jnp.zeros((slots, vocab), int), jnp.zeros((slots, vocab)))
+    by_slot = jnp.zeros((slots, 1), int), jnp.zeros(slots, int)
+    return sampling.SamplerState(*by_slot, jnp.zeros((slots, vocab), int), jnp.zeros((slots, vocab)))
 
 
 def softmax(logits):
@@ -93,5 +95,5 @@ def test_bias_comes_before_repetition_and_repetition_before_frequency():
 def test_a_non_finite_logit_or_an_empty_row_is_flagged(bad):
     raw = np.array([[0, 1, bad], [0, 1, 2], [0, 1, 2]], np.float32)
     masked = np.where([[True], [False], [True]], raw, -np.inf)
-    _, (_, (_, faults)) = sampling.choose(empty_state(3, 3), raw, masked, rows_of(*[Sampling(1)] * 3))
-    assert faults.tolist() == [1, 2, 0]
+    _, (_, download) = sampling.choose(empty_state(3, 3), raw, masked, rows_of(*[Sampling(1)] * 3))
+    assert download[:, 1].tolist() == [1, 2, 0]

@@ -71,7 +71,19 @@ def test_recurrent_state_is_paid_for_and_bounds_the_default_slots(shared_models)
     per_slot, per_token = 30 * 4 * (32 * 128 * 128 + 3 * 8192), 10 * 2 * 2 * 256 * 2
     default, chosen = plan(model), plan(model, max_num_seqs=256)
     assert default.max_num_seqs == (72 * GIB - weight_bytes(model)) // 3 // per_slot
-    assert (tokens(default) - tokens(chosen)) * per_token > (256 - default.max_num_seqs) * per_slot
+    states = [capacity.max_num_seqs + capacity.snapshots for capacity in (default, chosen)]
+    assert (tokens(default) - tokens(chosen)) * per_token > (states[1] - states[0]) * per_slot
+
+
+def test_snapshots_take_an_eighth_of_the_room_but_give_way_to_one_whole_request(shared_models):
+    model = build_model(published_config(shared_models, "Qwen3.5-35B-A3B-FP8"))
+    per_slot, per_token = 30 * 4 * (32 * 128 * 128 + 3 * 8192), 10 * 2 * 2 * 256 * 2
+    cached, plain = plan(model), plan(model, enable_prefix_caching=False)
+    assert plain.snapshots == 0
+    assert cached.snapshots == tokens(plain) * per_token // 8 // per_slot
+    assert (tokens(plain) - tokens(cached)) * per_token == pytest.approx(cached.snapshots * per_slot, rel=1e-3)
+    tight = plan(model, kv_cache_memory_bytes=tokens(plain) * per_token - 3 * per_slot)
+    assert tight.snapshots == 3
 
 
 @pytest.mark.parametrize(

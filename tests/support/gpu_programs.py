@@ -2,7 +2,6 @@
 
 from jaxserve.config import EngineConfig
 from jaxserve.runner.device import Device
-from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.programs import Programs
 from jaxserve.runner.sizing import plan_capacity
 from jaxserve.runner.startup import describe_model
@@ -21,4 +20,4 @@ def gpu_programs(config, shortened=None, device=H100, cuda="13.0.0", **options):
     capacity = plan_capacity(engine, whole, device)
     model = describe_model(engine, shortened) if shortened else whole
     mesh = gpu_mesh(device.backend.capability, engine.tensor_parallel_size, cuda=cuda)
-    return model, capacity, Programs(model, capacity, device, 20, Placeholders(mesh, model.split))
+    return model, capacity, Programs(engine, model, capacity, device, mesh)

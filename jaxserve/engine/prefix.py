@@ -1,0 +1,117 @@
+"""Finds the longest start of a request from which every kind of layer can resume.
+
+A page's key is a hash of its tokens and of the key before it. Only tokens that the host has seen are hashed, so a draft
+never is. Recurrent state is too large to keep for every page, so it is saved only at a request's marks: the last page
+boundary that its next turn will repeat, and the one where it parts from an earlier prompt.
+"""
+
+import array
+import hashlib
+from typing import NamedTuple
+
+from jaxserve.engine.pages import PagePool, Shelf
+from jaxserve.engine.plan import Capacity
+from jaxserve.engine.sequence import Sequence
+
+
+class Hit(NamedTuple):
+    pages: int = 0  # that every kind of layer has
+    known: int = 0  # that an earlier request began with too
+
+
+class PrefixCache:
+    def __init__(self, capacity: Capacity, pools: list[PagePool]) -> None:
+        self.snapshots = None if capacity.snapshots is None else Shelf(capacity.snapshots)
+        self._enabled = capacity.caches_prefixes and capacity.snapshots != 0
+        self._pools, self._page_size = pools, capacity.page_size
+        self._awaited: dict[bytes, Sequence] = {}  # by the key of the last page that each prefill will share
+
+    def find(self, sequence: Sequence) -> Hit | None:
+        """None if a running request is about to compute more of it, as the first of `n` samples is."""
+        if not self._enabled:
+            return Hit()
+        # The last token gives the next one, and a prompt token that is to be scored needs its logits too.
+        usable = sequence.scored if sequence.is_scoring else len(sequence.tokens) - 1
+        keys = self._hash(sequence, usable // self._page_size)[: usable // self._page_size]
+        pages = known = 0
+        gaps = [0] * len(self._pools)  # in each pool, the end of the last page that it lacks
+        for end, key in enumerate(keys, 1):
+            gaps = [gap if key in pool.by_key else end for gap, pool in zip(gaps, self._pools, strict=True)]
+            if gaps[0] and self._pools[0].layout.window is None:
+                break
+            known = end if gaps[0] < end else known
+            in_view = (pool.first_visible(end * self._page_size) for pool in self._pools)
+            has_pages = all(gap <= first for gap, first in zip(gaps, in_view, strict=True))
+            if has_pages and (self.snapshots is None or key in self.snapshots.by_key):
+                pages = end
+        return Hit(pages, known) if self._awaited.keys().isdisjoint(keys[pages:]) else None
+
+    def attach(self, sequence: Sequence, hit: Hit) -> int | None:
+        """Gives it the pages, and returns the snapshot that its recurrent state starts from."""
+        sequence.published, sequence.computed = hit.pages, hit.pages * self._page_size
+        if not self._enabled:
+            return None
+        for pool, holding in zip(self._pools, sequence.holdings, strict=True):
+            holding.first = pool.first_visible(sequence.computed)
+            holding.pages.extend(map(pool.share, sequence.keys[holding.first : hit.pages]))
+        stable = sequence.stable_length // self._page_size
+        sequence.marks = sorted({pages * self._page_size for pages in (hit.pages, hit.known, stable)})
+        if stable > hit.pages:
+            sequence.promise = self._hash(sequence, stable)[stable - 1]
+            self._awaited[sequence.promise] = sequence
+        if self.snapshots is None or not hit.pages:
+            return None
+        snapshot = self.snapshots.share(sequence.keys[hit.pages - 1])
+        self.snapshots.drop(snapshot)  # Restoring comes before any saving in a step, so it need not be held.
+        return snapshot
+
+    def next_stop(self, sequence: Sequence) -> int | None:
+        """The length at which a chunk must end, for its recurrent state to be saved."""
+        if self.snapshots is None or sequence.decoding:
+            return None
+        return next((mark for mark in sequence.marks if mark > sequence.computed), None)
+
+    def save(self, sequences: list[Sequence]) -> list[tuple[int, int]]:
+        """For those that this step takes to a stop: each one's slot, and the snapshot that it goes to."""
+        saves = []
+        for sequence in sequences:
+            assert self.snapshots is not None
+            assert sequence.slot is not None
+            key = sequence.keys[sequence.computed // self._page_size - 1]
+            snapshot = self.snapshots.take()
+            self.snapshots.label(snapshot, key)
+            self.snapshots.drop(snapshot)
+            saves.append((sequence.slot, snapshot))
+        return saves
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offers the pages that the steps queued so far will have filled."""
+        full = min(sequence.settled, len(sequence.tokens)) // self._page_size
+        if not self._enabled or full == sequence.published:
+            return
+        keys = self._hash(sequence, full)
+        for pool, holding in zip(self._pools, sequence.holdings, strict=True):
+            for entry in range(max(sequence.published, holding.first), full):
+                pool.label(holding.pages[entry - holding.first], keys[entry])
+        sequence.published = full
+        if full >= sequence.stable_length // self._page_size:
+            self.withdraw(sequence)
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Nobody should wait for it any longer."""
+        if sequence.promise and self._awaited.get(sequence.promise) is sequence:
+            del self._awaited[sequence.promise]
+
+    def clear(self) -> None:
+        for shelf in (*self._pools, self.snapshots):
+            if shelf:
+                shelf.forget_all()
+
+    def _hash(self, sequence: Sequence, pages: int) -> list[bytes]:
+        """The keys of at least that many pages."""
+        keys, size = sequence.keys, self._page_size
+        while len(keys) < pages:
+            before = keys[-1] if keys else hashlib.sha256(ascii(sequence.cache_salt).encode()).digest()
+            tokens = array.array("I", sequence.tokens[len(keys) * size : (len(keys) + 1) * size])
+            keys.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return keys

@@ -1,0 +1,61 @@
+"""Drives an engine directly, below the text."""
+
+import collections
+import dataclasses
+
+from jaxserve.engine.engine import Engine
+from jaxserve.engine.pages import pages_at_peak
+
+
+def tightened(engine, *, longest=128, chunk=32, slots=8, spare_pages=100, **changes):
+    """A new scheduler with tighter limits, over a runner whose slots and pages earlier tests have dirtied."""
+    capacity = engine.scheduler.capacity
+    peaks = (pages_at_peak(longest, pool.window, chunk + capacity.drafts, 16) for pool in capacity.pools)
+    pools = tuple(
+        dataclasses.replace(pool, num_pages=min(pool.num_pages, peak + spare_pages))
+        for pool, peak in zip(capacity.pools, peaks, strict=True)
+    )
+    tighter = dataclasses.replace(capacity, max_num_batched_tokens=chunk, max_num_seqs=slots, pools=pools, **changes)
+    return Engine(engine.runner, tighter, engine.limits.vocab_size)
+
+
+@dataclasses.dataclass
+class Received:
+    tokens: list = dataclasses.field(default_factory=list)
+    logprobs: list = dataclasses.field(default_factory=list)
+    updates: list = dataclasses.field(default_factory=list)
+
+    def add(self, update):
+        self.tokens += update.token_ids
+        self.logprobs += [score.logprob for score in update.scores or ()]
+        self.updates.append(update)
+
+    @property
+    def cached_tokens(self):
+        return self.updates[0].cached_tokens
+
+
+def run(engine, *requests, earlier=()):
+    """Adds the requests and runs until the engine is idle. Gives what each one received, in order of id."""
+    for request in requests:
+        engine.add(request)
+    updates, by_request = list(earlier), collections.defaultdict(Received)
+    while engine.busy:
+        updates += engine.step()
+    for update in updates:
+        by_request[update.request_id].add(update)
+    return [by_request[number] for number in sorted(by_request)]
+
+
+def check_accounts(scheduler):
+    """Every slot, page and snapshot is held by just those who count, or else is idle or empty."""
+    slots = scheduler.free_slots + [sequence.slot for sequence in scheduler.running]
+    assert sorted(slots) == list(range(scheduler.capacity.max_num_seqs))
+    shelves = [
+        (pool, [page for sequence in scheduler.running for page in sequence.holdings[number].pages])
+        for number, pool in enumerate(scheduler.pools)
+    ]
+    for shelf, held in shelves + [(scheduler.prefixes.snapshots, [])] * bool(scheduler.capacity.snapshots):
+        assert shelf.holders == [held.count(place) for place in range(len(shelf.holders))]
+        assert sorted([*set(held), *shelf.idle, *shelf.empty]) == list(range(len(shelf.holders)))
+        assert set(shelf.idle) <= set(shelf.by_key.values()) <= {*held, *shelf.idle}

@@ -63,6 +63,17 @@ def fused_moe(
         return xla.fused_moe(
             x, experts, weights, gate_up, down, live, activation=activation, block=block, partial=partial
         )
+    _, dim, width = down.weight.shape
+    if backend.implementation("moe") == "mosaic" and not why_not_mosaic(
+        dim=dim,
+        width=width,
+        block=None if gate_up.scales is None and down.scales is None else block,
+        dtype=x.dtype,
+        backend=backend,
+    ):
+        from pallas_kernels.moe import mosaic
+
+        return mosaic.fused_moe(x, experts, weights, gate_up, down, live, activation=activation, backend=backend)
     from pallas_kernels.moe import triton
 
     return triton.fused_moe(
@@ -74,7 +85,13 @@ def why_not_mosaic(
     *, dim: int, width: int, block: tuple[int, int] | None, dtype: DTypeLike, backend: Backend
 ) -> str | None:
     """Why Triton serves in place of Mosaic for one device's D and F and activations of `dtype`; None if Mosaic can."""
-    return why_not_wgmma(dtype, backend) or "the mixture has no Mosaic kernel"
+    if block and tuple(block) != (128, 128):
+        return f"the Mosaic kernel takes FP8 in blocks of 128 x 128, not {block[0]} x {block[1]}"
+    if dim % 128:
+        return f"the Mosaic kernel takes a model whose width is a multiple of 128, not {dim}"
+    if width % (step := 128 if block else 64):
+        return f"the Mosaic kernel takes experts whose width is a multiple of {step}, not {width}"
+    return why_not_wgmma(dtype, backend)
 
 
 def _check(

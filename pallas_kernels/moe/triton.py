@@ -62,7 +62,7 @@ def fused_moe(
     tile_tokens = choose_tile(backend, x, per_expert, block).tokens
     live = live.reshape(1)
     # Without a sort, the kernel reads the choices and `live` themselves in place of a plan.
-    plan = _sort(experts, live, count, tile_tokens, backend) if sort else (experts, live)
+    plan = sort_pairs(experts, live, count, tile_tokens, backend) if sort else (experts, live)
     tiles = len(plan[1]) if sort else min(pairs, count)
 
     def project(inputs: Array, projection: Experts, gated: bool) -> Array:
@@ -99,7 +99,7 @@ def fused_moe(
     return results.sum(1, dtype=jnp.float32)  # XLA can fuse this with what follows.
 
 
-def _sort(experts: Array, live: Array, count: int, tile_tokens: int, backend: Backend) -> tuple[Array, ...]:
+def sort_pairs(experts: Array, live: Array, count: int, tile_tokens: int, backend: Backend) -> tuple[Array, ...]:
     """The live pairs in order of expert [P], and each tile's expert, first place in that order and end [tiles, 3]."""
     pairs = experts.size
     tiles = pairs // tile_tokens + count

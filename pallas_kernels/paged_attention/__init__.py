@@ -7,6 +7,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.hopper import why_not_wgmma
 from pallas_kernels.paged_attention import xla
 from pallas_kernels.paged_attention.batch import RaggedBatch
+from pallas_kernels.paged_attention.tiles import MOSAIC
 from pallas_kernels.pool import value_dtype
 
 __all__ = ["RaggedBatch", "paged_attention", "why_not_mosaic"]
@@ -30,6 +31,15 @@ def paged_attention(
     _check(q, pool, batch, scale, window)
     if backend.implementation("attention") == "xla":
         return xla.paged_attention(q, pool, page_table, batch, scale=scale, window=window)
+    if q.size >= 2**31:
+        raise ValueError(f"queries of shape {q.shape} are too large for 32-bit offsets: use fewer tokens in a step")
+    (_, heads, dim), (_, _, kv_heads, page_size, _) = q.shape, pool.shape
+    if backend.implementation("attention") == "mosaic" and not why_not_mosaic(
+        heads=heads, kv_heads=kv_heads, head_size=dim, page_size=page_size, dtype=q.dtype, backend=backend
+    ):
+        from pallas_kernels.paged_attention import mosaic
+
+        return mosaic.paged_attention(q, pool, page_table, batch, scale=scale, window=window, backend=backend)
     from pallas_kernels.paged_attention import triton  # Triton is optional, so it is imported on first use.
 
     return triton.paged_attention(q, pool, page_table, batch, scale=scale, window=window, backend=backend)
@@ -39,7 +49,13 @@ def why_not_mosaic(
     *, heads: int, kv_heads: int, head_size: int, page_size: int, dtype: DTypeLike, backend: Backend
 ) -> str | None:
     """Why Triton serves in place of Mosaic at these sizes, which are one device's; None if Mosaic can serve."""
-    return why_not_wgmma(dtype, backend) or "attention has no Mosaic kernel"
+    if head_size not in MOSAIC:
+        return f"the Mosaic kernel takes head sizes {', '.join(map(str, MOSAIC))}, not {head_size}"
+    if heads > 64 * kv_heads:
+        return f"the Mosaic kernel takes up to 64 query heads per KV head, not {heads // kv_heads}"
+    if page_size < 16:
+        return f"the Mosaic kernel takes pages of 16 tokens or more, not {page_size}"
+    return why_not_wgmma(dtype, backend)
 
 
 def _check(q: Array, pool: Array, batch: RaggedBatch, scale: float, window: int | None) -> None:

@@ -9,7 +9,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention.batch import RaggedBatch
+
+DECODE_TOKENS = 16  # Up to this many query tokens count as a decode: drafts, or the tail of a cached prompt.
+PROGRAMS_PER_MULTIPROCESSOR = 2  # Splitting aims at this many.
+MIN_PART_KEYS = 128  # A shorter part costs more to merge than it saves.
 
 
 class Tiles(NamedTuple):
@@ -34,6 +39,37 @@ class Merges(NamedTuple):
 
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def plan_decodes(
+    batch: RaggedBatch,
+    *,
+    tokens: int,
+    group: int,
+    window: int | None,
+    rows: int,
+    keys: int,
+    kv_heads: int,
+    backend: Backend,
+) -> tuple[Array, Array, int]:
+    """The parts [parts, 7] as the fields of `Tiles` and then a slot, the merges [merges, 4], and the count of slots."""
+    tiles, _ = list_tiles(
+        batch, tokens=tokens, shortest=1, longest=DECODE_TOKENS, rows=rows, group=group, window=window
+    )
+    shares = cdiv(PROGRAMS_PER_MULTIPROCESSOR * backend.multiprocessors, kv_heads)
+    parts, slot, merges = split_tiles(tiles, shares=shares, block=keys, min_blocks=cdiv(MIN_PART_KEYS, keys))
+    return jnp.stack([*parts, slot], axis=1), jnp.stack(merges, axis=1), 2 * shares
+
+
+def plan_prefills(batch: RaggedBatch, *, tokens: int, group: int, window: int | None, rows: int) -> Array:
+    """Whole tiles [tiles, 7], in the form of `plan_decodes`'s parts."""
+    tiles, count = list_tiles(
+        batch, tokens=tokens, shortest=DECODE_TOKENS + 1, longest=tokens, rows=rows, group=group, window=window
+    )
+    # Start the tiles at the end of a prompt first, as they see the most keys; spare ones stay last.
+    index = jnp.arange(len(tiles.first_row))
+    order = jnp.where(index < count, count - 1 - index, index)
+    return jnp.stack([*(field[order] for field in tiles), jnp.full_like(order, -1)], axis=1)
 
 
 def list_tiles(

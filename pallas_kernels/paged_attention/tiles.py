@@ -1,4 +1,4 @@
-"""Tile sizes of the Triton attention kernel. They fit each GPU's resources; none has been timed on one."""
+"""Tile sizes of the attention kernels. They fit each GPU's resources; none has been timed on one."""
 
 from typing import NamedTuple
 
@@ -61,6 +61,13 @@ FLOAT32 = {
     128: _row((16, 32, 4, 1), (32, 32, 8, 1)),
     256: _row((16, 16, 4, 1), (32, 16, 8, 1)),
     512: _row((16, 16, 8, 1), (16, 16, 8, 1)),
+}
+
+# The Mosaic kernel's (keys in a stage, stages, warpgroups that attend) in a decode and in a prefill, by head size.
+MOSAIC = {
+    64: ((64, 4, 1), (128, 4, 2)),
+    128: ((64, 2, 1), (128, 2, 2)),
+    256: ((64, 3, 1), (64, 2, 2)),
 }
 
 

@@ -4,9 +4,7 @@ One attention kernel is launched with two tile sizes. Sequences with few query t
 narrow tiles, split along their keys to fill the card, and a merge. The others get tiles wide enough for tensor cores.
 """
 
-import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +13,10 @@ from jax import Array
 from pallas_kernels.backend import Backend
 from pallas_kernels.launch import launch, next_power_of_two
 from pallas_kernels.paged_attention.batch import RaggedBatch
-from pallas_kernels.paged_attention.plan import Tiles, cdiv, list_tiles, split_tiles
+from pallas_kernels.paged_attention.plan import DECODE_TOKENS, plan_decodes, plan_prefills
 from pallas_kernels.paged_attention.tiles import TileSize, tile_sizes
 from pallas_kernels.paged_attention.triton_kernels import attention_kernel, merge_kernel
 
-DECODE_TOKENS = 16  # Up to this many query tokens count as a decode: drafts, or the tail of a cached prompt.
-PROGRAMS_PER_MULTIPROCESSOR = 2  # Splitting aims at this many.
-MIN_PART_KEYS = 128  # A shorter part costs more to merge than it saves.
 MERGE_ELEMENTS = 4096  # of partial results, per turn of the merge's loop
 
 
@@ -30,25 +25,21 @@ def paged_attention(
 ) -> Array:
     tokens, heads, dim = q.shape
     _, _, kv_heads, page_size, _ = pool.shape
-    if q.size >= 2**31:
-        raise ValueError(f"queries of shape {q.shape} are too large for 32-bit offsets: use fewer tokens in a step")
-    group, padded_dim = heads // kv_heads, max(next_power_of_two(dim), 16)
+    group = heads // kv_heads
     decode, prefill = tile_sizes(backend, q.dtype.itemsize, dim)
-    shape: dict[str, Any] = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "PADDED_DIM": padded_dim}
-    tiles_of = functools.partial(list_tiles, batch, tokens=tokens, group=group, window=window)
 
     def attend(
-        tiles: Tiles, slot: Array, size: TileSize, *refs: jax.Ref, out_types: tuple[jax.ShapeDtypeStruct, ...]
+        tiles: Array, size: TileSize, *refs: jax.Ref, out_types: tuple[jax.ShapeDtypeStruct, ...]
     ) -> tuple[Array, ...]:
         return launch(
             attention_kernel,
             q,
             pool,
             page_table,
-            jnp.stack([*tiles, slot], axis=1),
+            tiles,
             *refs,
             out_types=out_types,
-            grid=(len(slot) * kv_heads,),
+            grid=(len(tiles) * kv_heads,),
             warps=size.warps,
             stages=size.stages,
             backend=backend,
@@ -59,40 +50,58 @@ def paged_attention(
             ROWS=size.rows,
             KEYS=size.keys,
             DECODE=not refs,
-            **shape,
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            DIM=dim,
+            PADDED_DIM=_padded(dim),
         )
 
-    tiles, _ = tiles_of(shortest=1, longest=DECODE_TOKENS, rows=decode.rows)
-    shares = cdiv(PROGRAMS_PER_MULTIPROCESSOR * backend.multiprocessors, kv_heads)
-    parts, slot, merges = split_tiles(
-        tiles, shares=shares, block=decode.keys, min_blocks=cdiv(MIN_PART_KEYS, decode.keys)
+    sizes = {"tokens": tokens, "group": group}
+    parts, merges, slots = plan_decodes(
+        batch, **sizes, window=window, rows=decode.rows, keys=decode.keys, kv_heads=kv_heads, backend=backend
     )
     out_types = (
         jax.ShapeDtypeStruct(q.shape, q.dtype),
-        jax.ShapeDtypeStruct((2 * shares, kv_heads, decode.rows, dim), jnp.float32),  # each part's weighted values
-        jax.ShapeDtypeStruct((2 * shares, kv_heads, decode.rows, 2), jnp.float32),  # its peak and its total weight
+        jax.ShapeDtypeStruct((slots, kv_heads, decode.rows, dim), jnp.float32),
+        jax.ShapeDtypeStruct((slots, kv_heads, 2, decode.rows), jnp.float32),
     )
-    out, sums, stats = attend(parts, slot, decode, out_types=out_types)
+    out, sums, stats = attend(parts, decode, out_types=out_types)
     out_ref = jax.new_ref(out)
+    merge(merges, sums, stats, out_ref, group=group, backend=backend)
+    if tokens > DECODE_TOKENS:
+        unused = (jax.ShapeDtypeStruct((1,), jnp.float32),) * 2  # Whole tiles have no partial results.
+        attend(plan_prefills(batch, **sizes, window=window, rows=prefill.rows), prefill, out_ref, out_types=unused)
+    return jax.freeze(out_ref)
+
+
+def merge(
+    merges: Array,
+    sums: Array,  # [slots, N, rows, K] float32: each part's weighted values
+    stats: Array,  # [slots, N, 2, rows] float32: its peak and its total weight
+    out: jax.Ref,  # [T, H, K]
+    *,
+    group: int,
+    backend: Backend,
+) -> None:
+    """Finish the tiles that were split."""
+    (slots, kv_heads, _, rows), dim = stats.shape, sums.shape[-1]
     launch(
         merge_kernel,
-        jnp.stack(merges, axis=1),
+        merges,
         sums,
         stats,
-        out_ref,
-        grid=(min(group, decode.rows), kv_heads, len(merges.parts)),
+        out,
+        grid=(min(group, rows), kv_heads, len(merges)),
         warps=4,
         backend=backend,
-        ROWS=decode.rows,
-        PARTS=min(MERGE_ELEMENTS // padded_dim, next_power_of_two(shares)),
-        **shape,
+        ROWS=rows,
+        PARTS=min(MERGE_ELEMENTS // _padded(dim), next_power_of_two(slots // 2)),
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        DIM=dim,
+        PADDED_DIM=_padded(dim),
     )
 
-    if tokens > DECODE_TOKENS:
-        tiles, count = tiles_of(shortest=DECODE_TOKENS + 1, longest=tokens, rows=prefill.rows)
-        # Start the tiles at the end of a prompt first, as they see the most keys; spare ones stay last.
-        index = jnp.arange(len(tiles.first_row))
-        order = jnp.where(index < count, count - 1 - index, index)
-        unused = (jax.ShapeDtypeStruct((1,), jnp.float32),) * 2  # Whole tiles have no partial results.
-        attend(Tiles(*(field[order] for field in tiles)), jnp.full_like(order, -1), prefill, out_ref, out_types=unused)
-    return jax.freeze(out_ref)
+
+def _padded(dim: int) -> int:
+    return max(next_power_of_two(dim), 16)

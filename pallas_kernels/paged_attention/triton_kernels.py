@@ -16,7 +16,7 @@ def attention_kernel(
     tiles,  # [tiles, 7]: the fields of plan.Tiles, then the slot
     out,  # [T, H, K]
     sums,  # [slots, N, ROWS, K]
-    stats,  # [slots, N, ROWS, 2]
+    stats,  # [slots, N, 2, ROWS]
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -76,10 +76,11 @@ def attention_kernel(
     if DECODE:
         slot = tl.load(tile + 6)
         if slot >= 0:
-            part_row = (slot * KV_HEADS + head) * ROWS + tl.arange(0, ROWS)
+            first = (slot * KV_HEADS + head) * ROWS
+            part_row = first + tl.arange(0, ROWS)
             tl.store(sums + part_row[:, None] * DIM + d, acc, mask=live)
-            tl.store(stats + part_row * 2, peak, mask=row < end_row)
-            tl.store(stats + part_row * 2 + 1, total, mask=row < end_row)
+            tl.store(stats + first + part_row, peak, mask=row < end_row)
+            tl.store(stats + first + ROWS + part_row, total, mask=row < end_row)
             return
     tl.store(out + at, (acc * (1 / total)[:, None]).to(out.dtype.element_ty), mask=live)
 
@@ -88,7 +89,7 @@ def attention_kernel(
 def merge_kernel(
     merges,  # [merges, 4]: the fields of plan.Merges
     sums,  # [slots, N, ROWS, K]
-    stats,  # [slots, N, ROWS, 2]
+    stats,  # [slots, N, 2, ROWS]
     out,  # [T, H, K]
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -108,9 +109,10 @@ def merge_kernel(
         for first in range(0, parts, PARTS):
             part = first + tl.arange(0, PARTS)
             live = part < parts
-            at = ((first_slot + part) * KV_HEADS + head) * ROWS + row - first_row
-            peaks = tl.load(stats + at * 2, mask=live, other=-1e30)
-            totals = tl.load(stats + at * 2 + 1, mask=live, other=0.0)
+            start = ((first_slot + part) * KV_HEADS + head) * ROWS
+            at = start + row - first_row
+            peaks = tl.load(stats + start + at, mask=live, other=-1e30)
+            totals = tl.load(stats + start + ROWS + at, mask=live, other=0.0)
             values = tl.load(sums + at[:, None] * DIM + d[None, :], mask=live[:, None] & (d < DIM)[None, :], other=0.0)
             new_peak = tl.maximum(peak, tl.max(peaks, 0))
             weights, decay = tl.exp2(peaks - new_peak), tl.exp2(peak - new_peak)

@@ -1,0 +1,62 @@
+"""Runs a Mosaic GPU kernel on CPU, in JAX's interpreter, and raises if its race detector finds anything.
+
+The stock wgmma takes no operand from registers and hides its reads from the detector. Replacing it relies on private
+names, so JAX is pinned.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.pallas.mosaic.interpret.race_detection_state import _ranges_overlap
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental import io_callback
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+
+def interpreted_call(
+    body: Callable[..., None], arrays: Sequence[jax.Array], options: dict[str, Any]
+) -> tuple[jax.Array, ...]:
+    results = plgpu.kernel(body, interpret=plgpu.InterpretGPUParams(detect_races=True), **options)(*arrays)
+
+    def check() -> None:
+        if gpu_callbacks.get_races().races_found:
+            raise RuntimeError(f"{options['kernel_name']} has a race, which is described on standard output")
+
+    io_callback(check, None, ordered=True)
+    return results
+
+
+def _wgmma(*, token: jax.Array, thread: Any, source_info: Any = None, **operands: Any) -> jax.Array:
+    memory = gpu_callbacks._get_shared_memory()
+
+    def locate(name: str) -> tuple[Any, Any]:
+        key = gpu_callbacks.HostAllocationKey.from_array(operands[f"{name}_allocation_key_as_array"])
+        transforms = gpu_callbacks._remove_noop_transforms(operands[f"{name}_transforms"])
+        return key, memory.access(key, jax.tree.map(int, transforms))
+
+    def read(name: str) -> Any:
+        given = np.asarray(operands[f"{name}_allocation_key_as_array"])
+        if given.ndim == 2:  # not a key, but the values themselves
+            return given
+        key, access = locate(name)
+        values, _, clock = memory.get_buffer_content(key, access, thread)
+        if name != "acc" and memory.detect_races:
+            races = gpu_callbacks.get_races()
+            # Like TMA, wgmma sees a write only after `commit_smem` or a wait on the copy's barrier.
+            for _, written, place, source in tuple(races.writes[key]):
+                if _ranges_overlap(place, access.range) and (written.clock > clock.async_smem_clock.clock).any():
+                    print(f"RACE DETECTED\n  a wgmma may read {place} before it is written by {source}")
+                    races.races_found = True
+            races.check_read(thread, clock.generic_clock, key, access, source_info)
+            memory.commit_smem(thread)  # Unlike a plain read, it needs no fence before a copy overwrites it.
+        return values
+
+    with np.errstate(all="ignore"):  # Spare rows may hold anything.
+        result = read("acc") + read("a").astype(np.float32) @ read("b").astype(np.float32)
+    memory.store_buffer_content(*locate("acc"), result, thread)
+    return token
+
+
+gpu_callbacks.wgmma = _wgmma

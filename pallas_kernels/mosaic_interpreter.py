@@ -1,7 +1,7 @@
 """Runs a Mosaic GPU kernel on CPU, in JAX's interpreter, and raises if its race detector finds anything.
 
-The stock wgmma takes no operand from registers and hides its reads from the detector. Replacing it relies on private
-names, so JAX is pinned.
+The stock wgmma takes no operand from registers and hides its reads from the detector. The patches below rely on
+private names, so JAX is pinned.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import callback as callbacks
 from jax._src.pallas.mosaic.interpret.race_detection_state import _ranges_overlap
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental import io_callback
@@ -59,4 +60,14 @@ def _wgmma(*, token: jax.Array, thread: Any, source_info: Any = None, **operands
     return token
 
 
+def _run_callback(*arguments: Any, callback: Any, **options: Any) -> Any:
+    """Every memory access is a callback, and putting its arguments on a device would take most of the time."""
+    function = getattr(callback.callback_func, "func", callback.callback_func)
+    if getattr(function, "__module__", None) in (gpu_callbacks.__name__, __name__):
+        results = callback(*(np.array(value) if value.ndim else value.item() for value in arguments))
+        return [np.asarray(result, aval.dtype) for result, aval in zip(results, options["result_avals"], strict=True)]
+    return _stock_run_callback(*arguments, callback=callback, **options)
+
+
+_stock_run_callback, callbacks.io_callback_impl = callbacks.io_callback_impl, _run_callback
 gpu_callbacks.wgmma = _wgmma

@@ -34,7 +34,7 @@ def causal_conv(
     if tentative is not None and (tentative.shape != batch.kv_lengths.shape or tentative.dtype != bool):
         found = f"{tentative.dtype} of shape {tentative.shape}"
         raise ValueError(f"tentative must be bool of shape {batch.kv_lengths.shape}, not {found}")
-    if backend.name == "xla":
+    if backend.implementation("causal_conv") == "xla":
         return xla.causal_conv(x, weight, state, batch, tentative)
     from pallas_kernels.causal_conv import triton  # Triton is optional, so it is imported on first use.
 

@@ -40,7 +40,7 @@ def gated_delta(
     if tentative is not None and (tentative.shape != batch.kv_lengths.shape or tentative.dtype != bool):
         found = f"{tentative.dtype} of shape {tentative.shape}"
         raise ValueError(f"tentative must be bool of shape {batch.kv_lengths.shape}, not {found}")
-    if backend.name == "xla":
+    if backend.implementation("gated_delta") == "xla":
         return xla.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, tentative)
     from pallas_kernels.gated_delta import triton  # Triton is optional, so it is imported on first use.
 

@@ -31,6 +31,6 @@ FLOAT32 = TileSizes(16, 32, 4, 8, 1, 4)
 def tile_sizes(backend: Backend, itemsize: int) -> TileSizes:
     """A GPU with no row of its own takes sm_120's, which needs the least shared memory."""
     # The interpreter keeps the 16-bit tiles in float32, so that exact tests cover the tiles that serve real traffic.
-    if itemsize == 4 and backend.name != "interpret":
+    if itemsize == 4 and not backend.interpreted:
         return FLOAT32
     return SIXTEEN_BIT.get(backend.capability, SIXTEEN_BIT[120])

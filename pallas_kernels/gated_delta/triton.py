@@ -64,7 +64,7 @@ def gated_delta(
         """A grid of (block of columns, head, lane), with narrower blocks if `sequences` leave half the card idle."""
         columns = min(size.columns, max(next_power_of_two(value_dim), MIN_COLUMNS))
         idle = 2 * sequences * heads * cdiv(value_dim, columns) <= backend.multiprocessors
-        if idle and backend.name != "interpret":
+        if idle and not backend.interpreted:
             columns = MIN_COLUMNS
         grid = cdiv(value_dim, columns), heads, lanes
         return {"grid": grid, "backend": backend, "VALUE_DIM": value_dim, "COLUMNS": columns, "LANES": lanes, **shape}

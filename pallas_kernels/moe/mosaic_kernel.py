@@ -93,4 +93,4 @@ def experts_kernel(
 
 def _decode(codes: Any, dtype: Any) -> Array:
     values = lax.bitcast_convert_type(plgpu.load(codes, layout=plgpu.Layout.WGMMA), jnp.float8_e4m3fn)
-    return values.astype(dtype)
+    return values.astype(jnp.float16).astype(dtype)  # Hopper converts e4m3 only to float16.

@@ -8,6 +8,7 @@ import pytest
 
 from pallas_kernels.paged_attention import paged_attention, reference
 from tests.support.delta_cases import assert_matches_reference, conv_inputs, delta_inputs
+from tests.support.kernel_backends import every_backend
 from tests.support.kernel_cases import TOLERANCE, attention_inputs
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,7 @@ def attention_case(dim, window):
     return inputs, jax.jit(functools.partial(reference.paged_attention, scale=dim**-0.5, window=window))(*inputs)
 
 
+@every_backend(pytest.mark.heavy)
 @pytest.mark.parametrize(("dim", "window"), [(256, None), (256, 1024), (512, None)])
 def test_paged_attention(backend, dim, window):
     inputs, expected = attention_case(dim, window)

@@ -8,6 +8,7 @@ import pytest
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.moe import Experts, fused_moe, reference, route
+from tests.support.kernel_backends import XLA, every_backend, every_backend_and_case
 from tests.support.moe_cases import (
     MOE_CASES,
     ROUTE_CASES,
@@ -16,10 +17,8 @@ from tests.support.moe_cases import (
     moe_inputs,
     relative_error,
     route_inputs,
+    sized_for,
 )
-
-XLA = Backend("xla")
-CASES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "prompt")) for name in MOE_CASES]
 
 
 def run(backend, inputs, options):
@@ -30,9 +29,13 @@ def run_reference(inputs, options):
     return np.asarray(jax.jit(reference.fused_moe, static_argnames=tuple(options))(*inputs[:-1], **options))
 
 
+def solved(name, backend=XLA):
+    return solve(**sized_for(backend, MOE_CASES[name]))
+
+
 @functools.cache
-def solved(name):
-    inputs, options = moe_inputs(**MOE_CASES[name])
+def solve(**case):
+    inputs, options = moe_inputs(**case)
     return inputs, options, run_reference(inputs, options)
 
 
@@ -77,21 +80,33 @@ def test_the_reference_matches_numpy(name):
     assert relative_error(expected[:live], numpy_moe(inputs, **options)[:live]) <= TOLERANCE["float32"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@every_backend_and_case(
+    MOE_CASES,
+    quick=["one of several devices", "many scales"],
+    slow=[
+        "decodes that share experts",
+        "more pairs than experts",
+        "sorted",
+        "one of several devices, sorted",
+        "deeper than the pipeline",
+    ],
+    long=["prompt"],
+)
 def test_matches_the_reference(backend, name):
-    inputs, options, expected = solved(name)
+    inputs, options, expected = solved(name, backend)
     got, live = run(backend, inputs, options), int(inputs.live)
     assert (got.shape, got.dtype) == (expected.shape, np.float32)
     assert relative_error(got[:live], expected[:live]) <= TOLERANCE[inputs.x.dtype.name]
 
 
-@pytest.mark.parametrize("name", ["one of several devices", "one of several devices, sorted"])
+@every_backend_and_case(["one of several devices", "one of several devices, sorted"], quick=["one of several devices"])
 def test_another_devices_choices_add_exactly_nothing(backend, name):
-    inputs, options, _ = solved(name)
+    inputs, options, _ = solved(name, backend)
     got = run(backend, inputs._replace(experts=np.full_like(inputs.experts, len(inputs.down.weight))), options)
     np.testing.assert_array_equal(got[: int(inputs.live)], 0)
 
 
+@every_backend(pytest.mark.slow)
 def test_scales_are_used_as_stored(backend):
     """Kernels that round scales up to powers of two cost Qwen3.5 about 12 points of GSM8K."""
     inputs, options = moe_inputs(tokens=2, count=2, dim=256, width=256, block=(128, 128))
@@ -104,9 +119,9 @@ def test_scales_are_used_as_stored(backend):
     assert relative_error(run(backend, inputs, options), numpy_moe(inputs, **options)) <= TOLERANCE["float32"]
 
 
-@pytest.mark.parametrize("name", ["decodes that share experts", "sorted"])
+@every_backend_and_case(["decodes that share experts", "sorted"], slow=["decodes that share experts", "sorted"])
 def test_a_nan_stays_in_its_token(backend, name):
-    inputs, options, expected = solved(name)
+    inputs, options, expected = solved(name, backend)
     x, weights, live = np.array(inputs.x), np.array(inputs.weights), int(inputs.live)
     x[0] = weights[0] = np.nan
     got = run(backend, inputs._replace(x=x, weights=weights), options)

@@ -9,7 +9,8 @@ import pytest
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention import paged_attention, reference
-from tests.support.kernel_cases import ATTENTION_CASES, MIXED, TOLERANCE, attention_inputs
+from tests.support.kernel_backends import every_backend, every_backend_and_case
+from tests.support.kernel_cases import ATTENTION_CASES, MIXED, TOLERANCE, attention_inputs, sized_for
 
 
 @functools.cache
@@ -47,14 +48,28 @@ def test_reference_matches_dense_attention(window):
     np.testing.assert_allclose(attend(inputs, None, window), expected, rtol=0, atol=2e-6, equal_nan=False)
 
 
-@pytest.mark.parametrize("case", ATTENTION_CASES.values(), ids=ATTENTION_CASES)
-def test_matches_reference(backend, case):
+@every_backend_and_case(
+    ATTENTION_CASES,
+    quick=["window of 40"],
+    slow=[
+        "mixed",
+        "drafts across parts",
+        "drafts over two tiles",
+        "chunk of a prompt",
+        "window of 300",
+        "large pages",
+        "head size 256",
+    ],
+)
+def test_matches_reference(backend, name):
+    case = sized_for(backend, ATTENTION_CASES[name])
     assert_matches_reference(attention_inputs(**case), backend, case.get("window"))
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
+@every_backend(pytest.mark.slow)
 def test_nan_in_one_sequence_reaches_no_other(backend):
-    inputs = attention_inputs(MIXED, tokens=128)
+    inputs = attention_inputs(**sized_for(backend, ATTENTION_CASES["mixed"]))
     clean = attend(inputs, backend)
     starts, _, rows = map(np.asarray, inputs.batch)
     q, pool = np.array(inputs.q), np.array(inputs.pool)
@@ -68,8 +83,9 @@ def test_nan_in_one_sequence_reaches_no_other(backend):
     np.testing.assert_array_equal(got[~spoiled], clean[~spoiled])
 
 
+@every_backend(pytest.mark.slow)
 def test_scores_far_beyond_the_range_of_exp(backend):
-    inputs = attention_inputs(MIXED, tokens=128)
+    inputs = attention_inputs(**sized_for(backend, ATTENTION_CASES["mixed"]))
     # Whole numbers make the scores exact, up to some thousands, so that only the softmax is under test.
     inputs = inputs._replace(q=jnp.round(inputs.q) * 1024, pool=jnp.round(inputs.pool))
     np.testing.assert_allclose(attend(inputs, backend), attend(inputs, None), rtol=0, atol=2e-5, equal_nan=False)
@@ -77,12 +93,13 @@ def test_scores_far_beyond_the_range_of_exp(backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 130])
+@every_backend(pytest.mark.heavy)
 def test_random_batches(backend, window):
-    rng = np.random.default_rng(0)
+    rng, shape = np.random.default_rng(0), sized_for(backend, {"heads": 3, "kv_heads": 1})
     for seed in range(10):
         queries = rng.choice([1, 1, 1, 2, 5, 16, 17, 43, 64], rng.integers(1, 4))
         sequences = [(int(n), int(n + rng.integers(600))) for n in queries]
-        inputs = attention_inputs(sequences, tokens=192, heads=3, kv_heads=1, window=window, seed=seed)
+        inputs = attention_inputs(sequences, tokens=192, **shape, window=window, seed=seed)
         # One shape for all seeds, so that each backend compiles once.
         pool = jnp.pad(inputs.pool, [(0, 128 - len(inputs.pool))] + [(0, 0)] * 4)
         table = jnp.pad(inputs.page_table, [(0, n - m) for n, m in zip((5, 42), inputs.page_table.shape, strict=True)])

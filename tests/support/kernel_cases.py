@@ -1,14 +1,16 @@
 """Inputs for the kernels, as hostile as the contract allows. Needs only JAX and NumPy, as `gpu-check` uses it too."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention import RaggedBatch
+from pallas_kernels.paged_attention.tiles import MOSAIC
 
 # Largest error allowed in attention over unit Gaussians. In 16 bits it is two roundings (the softmax weights and the
 # output, each half of a unit in the last place) of values that reach 4.
@@ -31,9 +33,17 @@ ATTENTION_CASES = {
     "large pages": {"sequences": [(1, 600), (30, 270)], "page_size": 256, "dim": 80, "dtype": "bfloat16"},
     "group of 16": {"sequences": [(3, 280), (20, 50)], "heads": 16, "kv_heads": 1, "dim": 128, "dtype": "bfloat16"},
     "group of 24": {"sequences": [(1, 280), (18, 18)], "heads": 24, "kv_heads": 1, "dim": 24},
+    "drafts over two tiles": {"sequences": [(9, 70), (2, 33)], "heads": 8, "kv_heads": 1, "dim": 64, "window": 50},
     "head size 256": {"sequences": [(1, 200), (40, 100)], "dim": 256, "dtype": "bfloat16"},
     "head size 512": {"sequences": [(2, 300), (20, 70)], "kv_heads": 1, "dim": 512},
 }
+
+
+def sized_for(backend: Backend, case: dict[str, Any]) -> dict[str, Any]:
+    """The case, with the next head size that Mosaic takes if it is the choice; otherwise Triton would serve."""
+    if backend.implementation("attention") != "mosaic":
+        return case
+    return case | {"dim": next((size for size in MOSAIC if size >= case.get("dim", 16)), max(MOSAIC))}
 
 
 class AttentionInputs(NamedTuple):

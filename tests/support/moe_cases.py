@@ -42,8 +42,20 @@ MOE_CASES = {
     "two busy experts": {"tokens": 140, "used": 2, "count": 4, "width": 80, "block": (128, 128), "dtype": "bfloat16"},
     "one of several devices": {"tokens": 3, "count": 12, "top_k": 3, "used": 4, "elsewhere": 0.5},
     "one of several devices, sorted": {"tokens": 20, "live": 18, "count": 4, "top_k": 3, "elsewhere": 0.5},
+    "deeper than the pipeline": {"tokens": 2, "count": 2, "top_k": 1, "dim": 512, "width": 128, "dtype": "bfloat16"},
+    "many scales": {"tokens": 40, "count": 2, "top_k": 1, "dim": 640, "width": 256, "block": (128, 128)},
     "prompt": {"tokens": 2048, "live": 1500, "top_k": 3, "dim": 160, "used": 5},
 }
+
+
+def sized_for(backend, case):
+    """The case, with the next sizes that Mosaic takes if it is the choice; otherwise Triton would serve."""
+    if backend.implementation("moe") != "mosaic":
+        return case
+    block = case.get("block") and (128, 128)
+    step = 128 if block else 64
+    dim, width = case.get("dim", 96), case.get("width", 48)
+    return case | {"dim": dim + -dim % 128, "width": width + -width % step, "block": block}
 
 
 class MoeInputs(NamedTuple):

@@ -1,0 +1,32 @@
+"""The backends that run without a GPU, as test parameters. `scripts/gpu-check` puts the same cases to the compiled ones."""
+
+import pytest
+
+from pallas_kernels.backend import Backend
+
+XLA, TRITON, MOSAIC = Backend("xla"), Backend("interpret"), Backend("interpret-mosaic")
+
+
+def every_backend(*marks):
+    """Parametrizes `backend`, with these marks on Mosaic."""
+    triton = pytest.mark.triton
+    params = [XLA, pytest.param(TRITON, marks=triton), pytest.param(MOSAIC, marks=[triton, *marks])]
+    return pytest.mark.parametrize("backend", params, ids=lambda backend: backend.name)
+
+
+def every_backend_and_case(names, *, quick=(), slow=(), long=()):
+    """Parametrizes `backend` and `name`. `long` names are slow on the other backends.
+
+    A Mosaic run takes seconds, so it is heavy unless its name is `quick` or `slow`.
+    """
+    params = []
+    for name in names:
+        speed = [] if name in quick else [pytest.mark.slow if name in slow else pytest.mark.heavy]
+        usual = [pytest.mark.slow] * (name in long)
+        for backend, marks in [
+            (XLA, usual),
+            (TRITON, [pytest.mark.triton, *usual]),
+            (MOSAIC, [pytest.mark.triton, *speed]),
+        ]:
+            params.append(pytest.param(backend, name, marks=marks, id=f"{backend.name}-{name}"))
+    return pytest.mark.parametrize(("backend", "name"), params)

@@ -28,25 +28,23 @@ def launch(
     Its axes are "program" and, if there are several, "warpgroup".
     Pass a `jax.Ref` for a buffer that it updates in place.
     """
-    arrays = [buffer for buffer in buffers if not isinstance(buffer, jax.Ref)]
-
-    def body(*refs: Any) -> None:
-        rest = iter(refs)
-        kernel(*[buffer if isinstance(buffer, jax.Ref) else next(rest) for buffer in buffers], *rest)
-
-    options: dict[str, Any] = {
-        "out_type": out_types,
-        "grid": (programs,),
-        "grid_names": ("program",),
-        "kernel_name": name,
-    }
+    options: dict[str, Any] = {"out_type": out_types, "grid": (programs,), "grid_names": ("program",)}
     if warpgroups > 1:
         options |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
+
+    def call(*buffers: Array | jax.Ref | None, **mode: Any) -> tuple[Array, ...]:
+        def body(*refs: Any) -> None:
+            rest = iter(refs)
+            kernel(*[buffer if isinstance(buffer, jax.Ref) else next(rest) for buffer in buffers], *rest)
+
+        arrays = [buffer for buffer in buffers if not isinstance(buffer, jax.Ref)]
+        return plgpu.kernel(body, kernel_name=name, **options, **mode)(*arrays)
+
     if backend.interpreted:
         from pallas_kernels.mosaic_interpreter import interpreted_call
 
-        return interpreted_call(body, arrays, options)
-    return plgpu.kernel(body, compiler_params=plgpu.CompilerParams(approx_math=True), **options)(*arrays)
+        return interpreted_call(call, buffers, out_types, name)
+    return call(*buffers, compiler_params=plgpu.CompilerParams(approx_math=True))
 
 
 def product(left: Any, right: Any) -> Array:

@@ -4,7 +4,9 @@ The stock wgmma takes no operand from registers and hides its reads from the det
 private names, so JAX is pinned.
 """
 
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,20 +14,45 @@ import numpy as np
 from jax._src import callback as callbacks
 from jax._src.pallas.mosaic.interpret.race_detection_state import _ranges_overlap
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-from jax.experimental import io_callback
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+_TURN = threading.Lock()  # The interpreter has one global state, so devices and threads take turns.
 
 
 def interpreted_call(
-    body: Callable[..., None], arrays: Sequence[jax.Array], options: dict[str, Any]
+    call: Callable[..., tuple[jax.Array, ...]],
+    buffers: Sequence[jax.Array | jax.Ref | None],
+    out_types: tuple[jax.ShapeDtypeStruct, ...],
+    name: str,
 ) -> tuple[jax.Array, ...]:
-    results = plgpu.kernel(body, interpret=plgpu.InterpretGPUParams(detect_races=True), **options)(*arrays)
+    """The kernel runs as a program of its own, on one device, wherever it is called from."""
+    refs = {index: buffer for index, buffer in enumerate(buffers) if isinstance(buffer, jax.Ref)}
+    updated = tuple(refs)
 
-    def check() -> None:
+    @jax.jit
+    def interpret(*arrays: Any) -> Any:
+        own = [jax.new_ref(array) if index in updated else array for index, array in enumerate(arrays)]
+        results = call(*own, interpret=plgpu.InterpretGPUParams(detect_races=True))
+        return tuple(results), [jax.freeze(own[index]) for index in updated]
+
+    def run(arrays: Any) -> Any:
+        gpu_callbacks.reset_gpu_interpret_mode_state()  # An error may have left some behind.
+        results = jax.tree.map(np.asarray, interpret(*arrays))
+        jax.effects_barrier()
         if gpu_callbacks.get_races().races_found:
-            raise RuntimeError(f"{options['kernel_name']} has a race, which is described on standard output")
+            raise RuntimeError(f"{name} has a race, which is described on standard output")
+        return results
 
-    io_callback(check, None, ordered=True)
+    def take_turn(*arrays: Any) -> Any:
+        # JAX orders a thread's callbacks, and after an error it fails that thread's later ones too.
+        with _TURN, ThreadPoolExecutor(1) as thread:
+            return thread.submit(run, jax.tree.map(np.asarray, arrays)).result()
+
+    arrays = [buffer[...] if isinstance(buffer, jax.Ref) else buffer for buffer in buffers]
+    types = out_types, [jax.ShapeDtypeStruct(ref.shape, ref.dtype) for ref in refs.values()]
+    results, contents = jax.pure_callback(take_turn, types, *arrays)
+    for ref, content in zip(refs.values(), contents, strict=True):
+        ref[...] = content
     return results
 
 

@@ -27,7 +27,7 @@ def experts_kernel(
     activation: Activation | None,
     stages: int,
 ) -> None:
-    """One program takes one tile through two bands of 64 rows of its expert: one each of gate and up, or two of down."""
+    """One program takes one tile through two 64-row bands of its expert: one each of gate and up, or two of down."""
     (count, outputs, inputs), tokens = weight.shape, x.shape[1]
     pairs = outputs // (2 * ROWS)
     tile, pair = lax.div(lax.axis_index("program"), pairs), lax.rem(lax.axis_index("program"), pairs)

@@ -152,7 +152,7 @@ class _Ring:
                 plgpu.copy_gmem_to_smem(source, target.at[stage, place], self.filled.at[stage])
 
     def wait(self, step: Array) -> tuple[Any, Any]:
-        """The step's keys and values. Values outside the tile's range are zeroed: a weight of zero would not hide NaN."""
+        """The step's keys and values. Values that the tile does not own are zeroed: no weight would hide a NaN."""
         stage, first = lax.rem(step, self.shape.stages), self.first_key(step)
         plgpu.barrier_wait(self.filled.at[stage])
 

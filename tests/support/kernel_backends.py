@@ -1,4 +1,4 @@
-"""The backends that run without a GPU, as test parameters. `scripts/gpu-check` puts the same cases to the compiled ones."""
+"""The backends that run without a GPU, as test parameters. `scripts/gpu-check` covers the compiled ones."""
 
 import pytest
 

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import callback as callbacks
-from jax._src.pallas.mosaic.interpret.race_detection_state import _ranges_overlap
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -69,16 +68,14 @@ def _wgmma(*, token: jax.Array, thread: Any, source_info: Any = None, **operands
         if given.ndim == 2:  # not a key, but the values themselves
             return given
         key, access = locate(name)
-        values, _, clock = memory.get_buffer_content(key, access, thread)
+        values, _, _ = memory.get_buffer_content(key, access, thread)
         if name != "acc" and memory.detect_races:
-            races = gpu_callbacks.get_races()
-            # Like TMA, wgmma sees a write only after `commit_smem` or a wait on the copy's barrier.
-            for _, written, place, source in tuple(races.writes[key]):
-                if _ranges_overlap(place, access.range) and (written.clock > clock.async_smem_clock.clock).any():
-                    print(f"RACE DETECTED\n  a wgmma may read {place} before it is written by {source}")
-                    races.races_found = True
-            races.check_read(thread, clock.generic_clock, key, access, source_info)
-            memory.commit_smem(thread)  # Unlike a plain read, it needs no fence before a copy overwrites it.
+            # Like TMA, wgmma sees a thread's write only after `commit_smem`. So that the read is no such commit, it
+            # advances the clock of one of the thread's warps, which the kernels do not use.
+            with memory.lock:
+                memory.clocks[thread].inc(memory.thread_to_vc_position(thread.warp(0)))
+                clock = memory.clocks[thread].async_smem_clock.copy()
+            gpu_callbacks.get_races().check_read(thread, clock, key, access, source_info)
         return values
 
     with np.errstate(all="ignore"):  # Spare rows may hold anything.

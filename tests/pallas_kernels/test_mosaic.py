@@ -1,7 +1,11 @@
 """When the Mosaic kernels serve, and what their interpreter catches. The shared suites check their results."""
 
 import functools
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -129,6 +133,14 @@ def test_refilling_a_stage_that_is_being_read_is_a_race(monkeypatch):
 
 @pytest.mark.slow
 def test_each_device_of_a_shard_map_runs_its_own_heads():
+    source = "from tests.pallas_kernels.test_mosaic import attend_on_two_devices as run; run()"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    subprocess.run(
+        [sys.executable, "-c", source], cwd=Path(__file__).parents[2], env=environment, check=True, timeout=300
+    )
+
+
+def attend_on_two_devices():
     inputs = kernel_cases.attention_inputs([(20, 40), (3, 70)], dim=64)
     options = {"scale": 0.125, "window": None}
     attend = jax.shard_map(

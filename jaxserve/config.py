@@ -36,8 +36,8 @@ class EngineConfig:
         "auto", "the type of weights and caches; auto is the checkpoint's"
     )
     quantization: Literal["fp8"] | None = option(None, "read from the checkpoint; giving it only checks that")
-    kernels: Literal["auto", "xla", "triton", "interpret"] = option(
-        "auto", "auto is triton on a GPU and xla on CPU; interpret runs the Triton source on CPU, slowly"
+    kernels: Literal["auto", "xla", "triton", "mosaic", "interpret", "interpret-mosaic"] = option(
+        "auto", "auto is triton on a GPU and xla on CPU; mosaic is for Hopper; the last two run on CPU, slowly"
     )
 
     tensor_parallel_size: int = option(1, "the devices that the model is split across, over all hosts", POSITIVE)

@@ -7,10 +7,7 @@ from flax import nnx
 
 from jaxserve.checkpoints.tensors import FP8, TensorInfo
 from jaxserve.errors import StartupError
-from jaxserve.layers.attention import Attention
-from jaxserve.layers.gated_delta import GatedDelta
-from jaxserve.layers.matrix import Matrix, Storage, Stored
-from jaxserve.layers.moe import Experts
+from jaxserve.layers.matrix import Storage, Stored
 from jaxserve.layers.weight import Block, Source, Weight
 from jaxserve.models.base import CausalLM
 
@@ -25,12 +22,8 @@ def weights_of(model: CausalLM) -> Iterator[tuple[Weight, list[Source]]]:
         yield weight, [source._replace(name=_full_name(path[:-1], source.name)) for source in weight.sources]
 
 
-def operations_of(model: CausalLM) -> list[str]:
-    """The kernels that the model calls."""
-    modules = [module for _, module in _find(model, nnx.Module)]
-    kinds = {"attention": Attention, "gated_delta": GatedDelta, "moe": Experts}
-    has_fp8 = any(isinstance(module, Matrix) and module.blocks for module in modules)
-    return [name for name, kind in kinds.items() if any(isinstance(m, kind) for m in modules)] + ["fp8"] * has_fp8
+def has_fp8(model: CausalLM) -> bool:
+    return any(weight.blocks for _, weight in _find(model, Weight))
 
 
 def adopt_storage(

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import psutil
@@ -19,7 +19,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
 from jaxserve.layers.split import MESH_AXIS
 from jaxserve.runner.hosts import Hosts
-from pallas_kernels.backend import Backend
+from pallas_kernels.backend import Backend, Name
 
 logger = logging.getLogger(__name__)
 
@@ -171,20 +171,29 @@ def _host_memory() -> int:
         return available
 
 
-def _backend(kernels: str, device: jax.Device) -> Backend:
-    if device.platform == "gpu":
-        capability = int(device.compute_capability.replace(".", ""))
-        if kernels == "interpret":
-            raise StartupError("--kernels interpret runs on the CPU. Set JAX_PLATFORMS=cpu.")
-        if kernels != "xla" and capability < 80:
+def choose_backend(kernels: Name | Literal["auto"], gpu: str | None = None, capability: int = 90) -> Backend:
+    """What `--kernels` means on the GPU of that name, or with none on the CPU."""
+    if gpu is None:
+        if stand_in := {"triton": "interpret", "mosaic": "interpret-mosaic"}.get(kernels):
             raise StartupError(
-                f"The Triton kernels need an A100 or later, not a {device.device_kind}. Use --kernels xla."
+                f"--kernels {kernels} needs an NVIDIA GPU. --kernels {stand_in} runs the same source on the CPU."
             )
-        backend = Backend("xla" if kernels == "xla" else "triton", capability)
-    elif kernels == "triton":
-        raise StartupError("--kernels triton needs an NVIDIA GPU. --kernels interpret runs the same source on the CPU.")
+        return Backend("xla" if kernels == "auto" else kernels)
+    backend = Backend("triton" if kernels == "auto" else kernels, capability)
+    if backend.interpreted:
+        raise StartupError(f"--kernels {kernels} runs on the CPU. Set JAX_PLATFORMS=cpu.")
+    if kernels == "mosaic" and capability != 90:
+        raise StartupError(f"--kernels mosaic needs a Hopper GPU (H100, H200), not a {gpu}. Use --kernels auto.")
+    if kernels != "xla" and capability < 80:
+        raise StartupError(f"The Triton kernels need an A100 or later, not a {gpu}. Use --kernels xla.")
+    return backend
+
+
+def _backend(kernels: Name | Literal["auto"], device: jax.Device) -> Backend:
+    if device.platform == "gpu":
+        backend = choose_backend(kernels, device.device_kind, int(device.compute_capability.replace(".", "")))
     else:
-        backend = Backend("interpret" if kernels == "interpret" else "xla")
+        backend = choose_backend(kernels)
     try:
         backend.prepare()
     except ImportError as error:

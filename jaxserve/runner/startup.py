@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import hashlib
+import itertools
 import json
 import logging
 import time
@@ -20,8 +21,9 @@ from jaxserve.errors import StartupError
 from jaxserve.layers.split import Split
 from jaxserve.models import build_model
 from jaxserve.models.base import CausalLM
+from jaxserve.models.calls import calls_of
 from jaxserve.models.loading import load_weights, randomise_weights
-from jaxserve.models.storage import operations_of
+from jaxserve.models.storage import has_fp8
 from jaxserve.runner.device import Device, open_devices
 from jaxserve.runner.hosts import Hosts, Leader
 from jaxserve.runner.program import compile_all
@@ -97,13 +99,20 @@ def _start_runner(
 
 
 def _announce(config: EngineConfig, model: CausalLM, device: Device, capacity: Capacity) -> None:
-    operations = operations_of(model)
-    if config.quantization and "fp8" not in operations:
+    if config.quantization and not has_fp8(model):
         raise StartupError(
             "--quantization fp8 needs a checkpoint that is stored in FP8. Weights are never requantised."
         )
-    kernels = " ".join(f"{operation}={device.backend.name}" for operation in operations)
-    logger.info("device=%s dtype=%s %s", device.name, model.dtype, kernels)
+    calls, backend = calls_of(model, capacity.page_size), device.backend
+    kernels = " ".join(
+        f"{operation}={'+'.join(sorted({call.kernel(backend) for call in group}))}"
+        for operation, group in itertools.groupby(calls, lambda call: call.operation)
+    )
+    logger.info("device=%s dtype=%s %s%s", device.name, model.dtype, kernels, " (interpreted)" * backend.interpreted)
+    for call in calls:
+        if call.kernel(backend) != backend.implementation(call.operation):
+            reason = call.why_not_mosaic(backend)
+            logger.info("Triton serves %s (%s) in Mosaic's place: %s.", call.operation, call, reason)
     if model.split.devices > 1:
         rehearsal = "" if device.is_gpu else " They are CPU devices, which rehearse the split and add no speed."
         logger.info("The model is split across %d devices.%s", model.split.devices, rehearsal)

@@ -1,6 +1,7 @@
 """A GPU that JAX cannot use. The device file and the driver's version are made up; JAX really has only the CPU."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 from jaxserve import LLM, StartupError
 from jaxserve.runner import device
+from pallas_kernels.backend import Backend
 
 WITH_A_GPU = """
 import pathlib, sys
@@ -59,6 +61,24 @@ def test_the_message_has_the_line_that_fixes_it(monkeypatch, tmp_path, python, d
     assert remedy in device._gpu_remedy()
 
 
-def test_triton_is_refused_on_the_cpu(seeded):
-    with pytest.raises(StartupError, match="--kernels triton needs an NVIDIA GPU"):
-        LLM(seeded("llama"), kernels="triton")
+@pytest.mark.parametrize("kernels", ["triton", "mosaic"])
+def test_gpu_kernels_are_refused_on_the_cpu(seeded, kernels):
+    with pytest.raises(StartupError, match=f"--kernels {kernels} needs an NVIDIA GPU"):
+        LLM(seeded("llama"), kernels=kernels)
+
+
+def test_mosaic_is_for_hopper_and_only_when_named():
+    assert device.choose_backend("auto", "H100", 90) == Backend("triton", 90)
+    assert device.choose_backend("mosaic", "H100", 90) == Backend("mosaic", 90)
+    with pytest.raises(StartupError, match=r"needs a Hopper GPU .* not a B200"):
+        device.choose_backend("mosaic", "B200", 100)
+    with pytest.raises(StartupError, match="runs on the CPU"):
+        device.choose_backend("interpret-mosaic", "H100", 90)
+
+
+@pytest.mark.triton
+def test_the_log_names_the_kernel_that_really_serves_and_says_why(seeded, log):
+    with log.at_level("INFO", "jaxserve"):
+        LLM(seeded("llama"), kernels="interpret-mosaic", max_model_len=64)
+    assert "attention=triton kv_write=triton (interpreted)" in log.text
+    assert re.search(r"Triton serves attention \(.*head_size=\d+.*\) in Mosaic's place: \w", log.text)

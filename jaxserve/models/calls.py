@@ -1,0 +1,146 @@
+"""The kernels that a model calls, each with the sizes that it has on one device."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+from flax import nnx
+
+from jaxserve.layers.attention import Attention
+from jaxserve.layers.gated_delta import GatedDelta
+from jaxserve.layers.linear import Linear
+from jaxserve.layers.moe import Experts
+from jaxserve.layers.split import Axis, Split
+from jaxserve.layers.weight import Block, part_shape
+from jaxserve.models.base import CausalLM
+from pallas_kernels import moe, paged_attention
+from pallas_kernels.backend import Backend, Implementation, Operation
+from pallas_kernels.moe.experts import Activation
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    operation: ClassVar[Operation]
+    dtype: np.dtype
+
+    def why_not_mosaic(self, backend: Backend) -> str | None:
+        return None
+
+    def kernel(self, backend: Backend) -> Implementation:
+        """The one that really runs."""
+        wanted = backend.implementation(self.operation)
+        return "triton" if wanted == "mosaic" and self.why_not_mosaic(backend) else wanted
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={size}" for name, size in vars(self).items() if size and name != "dtype")
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionCall(Call):
+    operation = "attention"
+    heads: int
+    kv_heads: int
+    head_size: int
+    page_size: int
+    window: int | None
+    scale: float
+
+    def why_not_mosaic(self, backend: Backend) -> str | None:
+        sizes = {name: getattr(self, name) for name in ("heads", "kv_heads", "head_size", "page_size")}
+        return paged_attention.why_not_mosaic(**sizes, dtype=self.dtype, backend=backend)
+
+
+@dataclasses.dataclass(frozen=True)
+class MoeCall(Call):
+    operation = "moe"
+    experts: int
+    top_k: int
+    dim: int
+    width: int
+    activation: Activation
+    block: Block | None
+    fp8: tuple[bool, bool]  # of gate_up, and of down
+    elsewhere: int  # the experts on other devices
+
+    def why_not_mosaic(self, backend: Backend) -> str | None:
+        return moe.why_not_mosaic(dim=self.dim, width=self.width, block=self.block, dtype=self.dtype, backend=backend)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaCall(Call):
+    operation = "gated_delta"
+    channels: int
+    heads: int
+    key_size: int
+    value_size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8Call(Call):
+    operation = "fp8_linear"
+    outputs: int
+    inputs: int
+    block: Block
+
+
+@dataclasses.dataclass(frozen=True)
+class WriteCall(Call):
+    operation = "kv_write"
+    kv_heads: int
+    head_size: int
+    page_size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class RouteCall(Call):
+    operation = "route"
+    experts: int
+    top_k: int
+    renormalize: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvCall(Call):
+    operation = "causal_conv"
+    channels: int
+    taps: int
+
+
+def calls_of(model: CausalLM, page_size: int) -> list[Call]:
+    """Each distinct call once, the draft head's included, grouped by operation."""
+    modules = [module for _, module in nnx.iter_graph(model) if isinstance(module, nnx.Module)]
+    routings = dict.fromkeys((m.top_k, getattr(m, "renormalize", True)) for m in modules if hasattr(m, "top_k"))
+    calls: list[Call] = []
+    for module in modules:
+        if isinstance(module, Attention):
+            calls += _attention(module, model.dtype, model.split, page_size)
+        elif isinstance(module, GatedDelta):
+            (kept, channels), memory = map(model.split.shape, module.cache.entries)
+            calls += [DeltaCall(model.dtype, channels, *memory), ConvCall(model.dtype, channels, kept + 1)]
+        elif isinstance(module, Linear):
+            for matrix in module.matrices:
+                if matrix.blocks:
+                    outputs, inputs = part_shape(matrix.weight, model.split)
+                    calls.append(Fp8Call(model.dtype, outputs, inputs, matrix.blocks.own(model.split)))
+        elif isinstance(module, Experts):
+            for top_k, renormalize in routings:
+                calls += _mixture(module, model.split, top_k, renormalize)
+    kinds = Call.__subclasses__()
+    return sorted(dict.fromkeys(calls), key=lambda call: kinds.index(type(call)))
+
+
+def _attention(layer: Attention, dtype: np.dtype, split: Split, page_size: int) -> Iterator[Call]:
+    cache, style = layer.cache, layer.style
+    heads, kv_heads = split.shape((Axis("heads", style.heads), Axis("kv_heads", cache.kv_heads)))
+    scale = style.scale or cache.head_dim**-0.5
+    yield AttentionCall(dtype, heads, kv_heads, cache.head_dim, page_size, cache.window, scale)
+    yield WriteCall(dtype, kv_heads, cache.head_dim, page_size)
+
+
+def _mixture(layer: Experts, split: Split, top_k: int, renormalize: bool) -> Iterator[Call]:
+    (held, dim, width), count = part_shape(layer.down.weight, split), layer.stack.count
+    blocks, fp8 = layer.gate_up.blocks or layer.down.blocks, (bool(layer.gate_up.blocks), bool(layer.down.blocks))
+    block = blocks.own(split) if blocks else None
+    yield MoeCall(layer.dtype, held, top_k, dim, width, layer.activation, block, fp8, count - held)
+    yield RouteCall(layer.dtype, count, top_k, renormalize)

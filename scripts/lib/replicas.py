@@ -1,0 +1,157 @@
+"""Starts the servers and the router of scripts/serve-replicas, and stops them all when it ends."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jaxserve.cli import parse_flags
+from jaxserve.config import ServerConfig
+from jaxserve.errors import JaxserveError, StartupError
+
+ROUTER_REQUIREMENT = "vllm-router==0.1.17"
+LOOPBACK = "127.0.0.1"
+STOP_SECONDS = 60
+# By default, the router has each prompt tokenised by every replica, and checks on them only once a minute.
+ROUTER_FLAGS = ["--policy=round_robin", "--worker-startup-check-interval=1", "--health-check-interval-secs=5"]
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "scripts/serve-replicas",
+        usage="%(prog)s CONFIG [--replicas N] [flags of 'jaxserve serve'] [-- flags of vllm-router]",
+        allow_abbrev=False,
+    )
+    parser.add_argument("CONFIG", help="a YAML file of serve's flags, such as configs/replicas.yaml")
+    parser.add_argument("--replicas", type=int, metavar="N", help="by default, as many as the GPUs hold, or 2 on CPU")
+    end = argv.index("--") if "--" in argv else len(argv)
+    given, flags = parser.parse_known_args(argv[:end])
+    flags = ["--config", given.CONFIG, *flags]
+    config = parse_flags(ServerConfig, flags)
+    environments = assign_gpus(visible_gpus(), config.tensor_parallel_size, given.replicas)
+    *ports, metrics_port = range(config.port + 1, config.port + len(environments) + 2)
+    if config.nnodes > 1:
+        raise StartupError("Each replica runs on this host alone, so --nnodes cannot apply.")
+    if not config.port or metrics_port > 65535:
+        raise StartupError(f"--port must be a real port with {len(ports) + 1} more after it, not {config.port}.")
+    router_program = find_router()
+
+    with stopped_at_exit() as processes:
+        replicas = {}
+        for port, environment in zip(ports, environments, strict=True):
+            command = [sys.executable, "-P", "-m", "jaxserve", "serve", *flags, f"--host={LOOPBACK}", f"--port={port}"]
+            url = f"http://{LOOPBACK}:{port}"
+            replicas[url] = subprocess.Popen(command, env=os.environ | environment)
+            processes.append(replicas[url])
+            say(f"The replica at {url} is process {replicas[url].pid}. {' '.join(map('='.join, environment.items()))}")
+        wait_until_healthy(replicas)
+        command = [router_program, f"--host={config.host}", f"--port={config.port}", "--worker-urls", *replicas]
+        command += [f"--prometheus-host={LOOPBACK}", f"--prometheus-port={metrics_port}", *ROUTER_FLAGS]
+        router = subprocess.Popen([*command, *argv[end + 1 :]], env=os.environ | {"NO_PROXY": LOOPBACK})
+        processes.append(router)
+        say(f"The router on port {config.port} is process {router.pid}.")
+        watch(router, replicas)
+
+
+def say(message: str) -> None:
+    print(f"serve-replicas: {message.strip()}", file=sys.stderr, flush=True)
+
+
+def visible_gpus() -> list[str]:
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return []
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in named.replace(" ", "").split(",") if gpu not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    # By UUID, because CUDA and nvidia-smi may number the GPUs differently.
+    found = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
+    return [word for word in found.stdout.split() if word.startswith("GPU-")]
+
+
+def assign_gpus(gpus: Sequence[str], each: int, count: int | None) -> list[dict[str, str]]:
+    """The variables of each replica."""
+    if count is None:
+        count = max(len(gpus) // each, 1) if gpus else 2
+    if count < 1:
+        raise StartupError(f"--replicas must be at least 1, not {count}.")
+    if not gpus:
+        return [{}] * count
+    if count * each > len(gpus):
+        raise StartupError(f"{count} x --tensor-parallel-size {each} needs {count * each} GPUs, not {len(gpus)}.")
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + each])} for start in range(0, count * each, each)]
+
+
+def find_router() -> str:
+    """The one on PATH, or else one in an environment of its own, where its requirements cannot move the locked ones."""
+    if program := shutil.which("vllm-router"):
+        return program
+    home = Path(sys.prefix) / ROUTER_REQUIREMENT.replace("==", "-")
+    if not (home / "installed").exists():
+        say(f"Installing {ROUTER_REQUIREMENT} into {home}.")
+        try:
+            subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
+            subprocess.run([home / "bin/python", "-m", "pip", "install", "--quiet", ROUTER_REQUIREMENT], check=True)
+        except subprocess.CalledProcessError:
+            raise StartupError(f"Cannot install {ROUTER_REQUIREMENT}. Put a vllm-router on PATH.") from None
+        (home / "installed").touch()
+    return str(home / "bin/vllm-router")
+
+
+def wait_until_healthy(replicas: dict[str, subprocess.Popen]) -> None:
+    """The router would give up on a replica that takes long to download or compile, and wait for one that has died."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    starting = set(replicas)
+    while starting:
+        time.sleep(0.5)
+        for url, process in replicas.items():
+            if process.poll() is not None:
+                raise StartupError(f"The replica at {url} did not start.")
+        for url in list(starting):
+            with contextlib.suppress(OSError), direct.open(f"{url}/health", timeout=5):
+                starting.remove(url)
+
+
+def watch(router: subprocess.Popen, replicas: dict[str, subprocess.Popen]) -> None:
+    running = dict(replicas)
+    while running:
+        time.sleep(0.5)
+        if router.poll() is not None:
+            raise StartupError(f"The router exited with status {router.returncode}.")
+        for url in [url for url, process in running.items() if process.poll() is not None]:
+            say(f"The replica at {url} exited with status {running.pop(url).returncode}. {len(running)} still run.")
+    raise StartupError("Every replica has exited.")
+
+
+@contextlib.contextmanager
+def stopped_at_exit() -> Iterator[list[subprocess.Popen]]:
+    processes: list[subprocess.Popen] = []
+    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    for ending in endings:
+        signal.signal(ending, lambda *_: sys.exit(0))
+    try:
+        yield processes
+    finally:
+        for ending in endings:
+            signal.signal(ending, signal.SIG_IGN)  # A second signal must not leave some of them running.
+        for process in processes:
+            process.terminate()
+        deadline = time.monotonic() + STOP_SECONDS
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+            process.kill()
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except JaxserveError as error:
+        sys.exit(f"serve-replicas: error: {error}")

@@ -1,0 +1,40 @@
+"""`scripts/check-replicas` runs the real router."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxserve import StartupError
+from scripts.lib import replicas
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_each_replica_gets_gpus_of_its_own(monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,2, 3,4,5")
+    gpus = replicas.visible_gpus()
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in replicas.assign_gpus(gpus, 2, None)] == ["7,2", "3,4"]
+    assert replicas.assign_gpus([], 2, None) == [{}, {}]
+    with pytest.raises(StartupError, match="needs 6 GPUs, not 5"):
+        replicas.assign_gpus(gpus, 2, 3)
+    with pytest.raises(StartupError, match="at least 1"):
+        replicas.assign_gpus(gpus, 2, 0)
+
+
+@pytest.mark.slow
+def test_a_replica_that_cannot_start_ends_the_others(seeded, tmp_path):
+    (tmp_path / "vllm-router").touch(0o755)  # It is never reached.
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [f"--model={seeded('llama')}", "--host=127.0.0.1", f"--port={taken.getsockname()[1] - 1}"]
+        command = [sys.executable, replicas.__file__, ROOT / "configs/smollm2.yaml", *flags]
+        variables = os.environ | {"PATH": str(tmp_path)}
+        # The pipes close only once every replica has gone.
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120, check=False)
+    assert done.returncode == 1
+    assert "already in use" in done.stderr
+    assert "did not start" in done.stderr

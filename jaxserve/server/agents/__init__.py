@@ -4,6 +4,46 @@ An entry of `ROUTES` is a `Route`: a method, a path, a handler, the body's model
 shape of its errors. Every entry gets the key check, the limits, a request id and the drain on shutdown.
 """
 
-from jaxserve.server.routes import Route
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
-ROUTES: list[Route] = []
+from jaxserve.server.agents.messages_body import CountTokensBody, MessagesBody
+from jaxserve.server.agents.messages_writer import MessagesWriter, anthropic_error
+from jaxserve.server.agents.responses_body import ResponsesBody
+from jaxserve.server.agents.responses_writer import ResponsesWriter
+from jaxserve.server.routes import Route
+from jaxserve.server.service import Service
+
+
+def _responses(service: Service, request: Request, raw: bytes) -> Response:
+    """OpenAI's Responses API, with no store."""
+    return ResponsesWriter(service, ResponsesBody.parse(raw)).respond()
+
+
+def _messages(service: Service, request: Request, raw: bytes) -> Response:
+    """Anthropic's Messages API."""
+    body = MessagesBody.parse(raw)
+    body.max_tokens = min(body.max_tokens, service.frontend.limits.max_model_len)  # Agents ask for more than fits.
+    return MessagesWriter(service, body).respond()
+
+
+def _count_tokens(service: Service, request: Request, raw: bytes) -> Response:
+    """The length of the prompt that /v1/messages would use."""
+    body = CountTokensBody.parse(raw)
+    service.check_model(body)
+    with body.as_chat() as chat:
+        prompt = service.chat_prompt(chat, chat.tool_choice, chat.parallel_tool_calls)
+        return JSONResponse({"input_tokens": len(service.frontend.prompts.token_ids(prompt))})
+
+
+def _hello(service: Service, request: Request, raw: bytes) -> Response:
+    """Claude Code opens its connection with this."""
+    return JSONResponse({"message": "hello"})
+
+
+ROUTES = [
+    Route("POST", "/v1/responses", _responses, ResponsesBody),
+    Route("POST", "/v1/messages", _messages, MessagesBody, anthropic_error),
+    Route("POST", "/v1/messages/count_tokens", _count_tokens, CountTokensBody, anthropic_error),
+    Route("GET", "/api/hello", _hello),
+]

@@ -1,0 +1,81 @@
+"""What the agents' request bodies share: each becomes a chat request."""
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import pydantic
+import pydantic_core
+
+from jaxserve.errors import RequestError
+from jaxserve.server.bodies import Body, ChatBody
+from jaxserve.server.responses import Json
+
+BY_TYPE = pydantic.Discriminator("type")
+
+
+class History(pydantic.BaseModel):
+    """A piece of the conversation. Clients send back the ids and notes that replies carried, so other keys pass."""
+
+    model_config = pydantic.ConfigDict(strict=True)
+
+
+def or_text(part_type: str) -> pydantic.BeforeValidator:
+    """Lets a string stand for a list of one part."""
+    return pydantic.BeforeValidator(
+        lambda given: [{"type": part_type, "text": given}] if isinstance(given, str) else given
+    )
+
+
+class ChatFields(Body):
+    """These mean what they mean on the chat route."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class AgentBody(ChatFields, abc.ABC):
+    own_names: ClassVar[dict[str, str]]  # by the chat route's name for the same field
+
+    stream: bool = False
+
+    @abc.abstractmethod
+    def chat_fields(self) -> Json:
+        """What differs from the chat route, in that route's words."""
+
+    @contextlib.contextmanager
+    def as_chat(self) -> Iterator[ChatBody]:
+        """An error in the block names the field that the client sent."""
+        fields = {name: getattr(self, name) for name in ChatFields.model_fields} | self.chat_fields()
+        try:
+            chat = ChatBody.parse(pydantic_core.to_json(fields))
+            with chat.errors_in_its_own_words():
+                yield chat
+        except RequestError as error:
+            if error.param and (name := self.own_names.get(error.param)):
+                raise RequestError(str(error).replace(error.param, name), name) from None
+            raise
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _name_the_whole_path(cls, given: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
+        """These bodies are deep, and the first two steps to a mistake would not find it."""
+        try:
+            return validate(given)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+        path, refusal = ".".join(map(str, problem["loc"])), problem.get("ctx", {}).get("error")
+        if not isinstance(refusal, RequestError):
+            raise RequestError(f"{path}: {problem['msg']}.", path)
+        raise RequestError(f"In {path}: {refusal}", f"{path}.{refusal.param}") if path else refusal

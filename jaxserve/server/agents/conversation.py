@@ -1,0 +1,60 @@
+"""Gathers the pieces of an agent's history into the chat route's messages and tools."""
+
+from typing import Any
+
+from jaxserve.server.responses import Json
+from jaxserve.text.messages import merge_system_messages
+
+
+class Conversation:
+    """Adjacent thoughts, texts and calls of the assistant form one turn."""
+
+    def __init__(self) -> None:
+        self._messages: list[Json] = []
+
+    def say(self, role: str, parts: list[Json]) -> None:
+        if role == "assistant" and parts:
+            self._turn()["content"] += parts
+        elif parts:
+            self._messages.append({"role": "system" if role == "developer" else role, "content": parts})
+
+    def think(self, thought: str) -> None:
+        if thought:
+            turn = self._turn()
+            turn["reasoning"] = f"{turn['reasoning']}\n{thought}" if "reasoning" in turn else thought
+
+    def call(self, call_id: str, name: str, arguments: str | Json) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._turn().setdefault("tool_calls", []).append(call)
+
+    def answer_call(self, call_id: str, parts: list[Json]) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": parts or [text_part("")]})
+
+    def messages(self) -> list[Json]:
+        """With one leading system message, which is all that some templates allow."""
+        system = [part for message in self._messages if message["role"] == "system" for part in message["content"]]
+        can_merge = system and all(part["type"] == "text" for part in system)
+        return merge_system_messages(self._messages) if can_merge else self._messages
+
+    def _turn(self) -> Json:
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self._messages.append({"role": "assistant", "content": []})
+        return self._messages[-1]
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool) -> Json:
+    """Templates print a tool as it is, so what the client left out stays out."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}

@@ -1,0 +1,250 @@
+"""A request to Anthropic's Messages API, and the chat request that it means."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+import pydantic
+
+from jaxserve.errors import RequestError
+from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, or_text
+from jaxserve.server.agents.conversation import Conversation, function_tool, image_part, named_choice, text_part
+from jaxserve.server.bodies import Strict
+from jaxserve.server.responses import Json
+
+_BILLING_HEADER = "x-anthropic-billing-header"
+_HOLDS_THOUGHT = "jaxserve:"
+
+
+def signature_of(thought: str, *, holds_it: bool) -> str:
+    """A thought that is not shown travels in its signature, so that the next turn has it."""
+    if holds_it:
+        return _HOLDS_THOUGHT + base64.b64encode(thought.encode()).decode()
+    return hashlib.sha256(thought.encode()).hexdigest()
+
+
+class TextBlock(History):
+    type: Literal["text"]
+    text: str
+
+    def as_part(self) -> Json:
+        return text_part(self.text)
+
+
+class InlineImage(History):
+    type: Literal["base64"]
+    media_type: str
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class LinkedImage(History):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(History):
+    type: Literal["image"]
+    source: Annotated[InlineImage | LinkedImage, BY_TYPE]
+
+    def as_part(self) -> Json:
+        return image_part(self.source.url)
+
+
+class ThinkingBlock(History):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""
+
+    @property
+    def thought(self) -> str:
+        if self.thinking or not self.signature.startswith(_HOLDS_THOUGHT):
+            return self.thinking
+        try:
+            return base64.b64decode(self.signature.removeprefix(_HOLDS_THOUGHT), validate=True).decode()
+        except ValueError:
+            raise RequestError("The signature of a thinking block has been altered.", "messages") from None
+
+
+class ToolUseBlock(History):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class ToolReference(History):
+    type: Literal["tool_reference"]
+    name: str = pydantic.Field(validation_alias=pydantic.AliasChoices("tool_name", "name"))
+
+    def as_part(self) -> Json:
+        return text_part(f"The tool {self.name} is now available.")
+
+
+class ToolResultBlock(History):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[list[Annotated[TextBlock | ImageBlock | ToolReference, BY_TYPE]] | None, or_text("text")] = None
+    is_error: bool | None = None
+
+    def as_parts(self) -> list[Json]:
+        parts = [block.as_part() for block in self.content or ()]
+        return [text_part("Error:"), *parts] if self.is_error else parts
+
+
+class ToolChangeBlock(History):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ToolReference
+
+
+AnyBlock = TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock
+
+
+class Message(History):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Annotated[AnyBlock, BY_TYPE]], or_text("text")]
+
+    def add_to(self, conversation: Conversation) -> None:
+        """Results of tools come first, since templates want them right after their calls."""
+        parts = []
+        for block in self.content:
+            if isinstance(block, TextBlock) and self.role == "system" and block.text.startswith(_BILLING_HEADER):
+                rest = block.text.partition("\n")[2]  # That line differs each time, and would defeat the prefix cache.
+                parts += [text_part(rest)] * bool(rest)
+            elif isinstance(block, TextBlock | ImageBlock):
+                parts.append(block.as_part())
+            elif isinstance(block, ThinkingBlock) and self.role == "assistant":
+                conversation.think(block.thought)
+            elif isinstance(block, ToolUseBlock) and self.role == "assistant":
+                conversation.call(block.id, block.name, block.input)
+            elif isinstance(block, ToolResultBlock) and self.role == "user":
+                conversation.answer_call(block.tool_use_id, block.as_parts())
+            elif not isinstance(block, ToolChangeBlock):
+                raise RequestError(f"A {block.type} block cannot be in a message of role {self.role}.", "messages")
+        conversation.say(self.role, parts)
+
+    def tool_changes(self) -> Iterator[tuple[str, bool]]:
+        """The tools that it offers to the model from here on, or withdraws."""
+        for block in self.content:
+            if isinstance(block, ToolChangeBlock):
+                yield block.tool.name, block.type == "tool_addition"
+            elif isinstance(block, ToolResultBlock):
+                yield from ((found.name, True) for found in block.content or () if isinstance(found, ToolReference))
+
+
+class ClientTool(Strict):
+    tolerated: ClassVar[dict[str, Any]] = {"type": "custom", "allowed_callers": ["direct"]}
+
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool = False
+    defer_loading: bool = False
+    eager_input_streaming: bool = True  # Arguments always stream.
+    cache_control: Any = None  # Every prefix is cached.
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_anthropics_own(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("type") not in (None, "custom"):
+            raise RequestError(f"{given['type']} is a tool of Anthropic's servers, and jaxserve has none.", "type")
+        return given
+
+
+class FreeChoice(Strict):
+    type: Literal["auto", "any", "none"]
+    disable_parallel_tool_use: bool = False
+
+    def as_chat(self) -> str:
+        return "required" if self.type == "any" else self.type
+
+
+class OneTool(Strict):
+    type: Literal["tool"]
+    name: str
+    disable_parallel_tool_use: bool = False
+
+    def as_chat(self) -> Json:
+        return named_choice(self.name)
+
+
+class Thinking(Strict):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class OutputFormat(Strict):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = pydantic.Field(alias="schema")
+
+
+class OutputConfig(Strict):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: OutputFormat | None = None
+
+
+class KeepThinking(Strict):
+    """The one edit that changes nothing."""
+
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"]
+
+
+class ContextManagement(Strict):
+    edits: list[KeepThinking] = []
+
+
+class CountTokensBody(AgentBody):
+    own_names: ClassVar[dict[str, str]] = {
+        "stop": "stop_sequences",
+        "response_format": "output_config.format",
+        "thinking_token_budget": "thinking.budget_tokens",
+    }
+
+    messages: list[Message] = pydantic.Field(min_length=1)
+    system: Annotated[list[TextBlock], or_text("text")] = []
+    max_tokens: int | None = None
+    tools: list[ClientTool] = []
+    tool_choice: Annotated[FreeChoice | OneTool, BY_TYPE] = FreeChoice(type="auto")
+    stop_sequences: list[str] = []
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    context_management: ContextManagement | None = None
+    cache_control: Any = None
+
+    def chat_fields(self) -> Json:
+        conversation = Conversation()
+        for message in (Message(role="system", content=[*self.system]), *self.messages):
+            message.add_to(conversation)
+        messages = conversation.messages()
+        continues = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        offered = dict(change for message in self.messages for change in message.tool_changes())
+        tools = [tool for tool in self.tools if offered.get(tool.name, not tool.defer_loading)]
+        # As variables, because the chat route's reasoning_effort would also switch thinking on.
+        variables = {
+            "enable_thinking": self.thinking and self.thinking.type != "disabled",
+            "reasoning_effort": self.output_config.effort,
+        }
+        format = self.output_config.format
+        return {
+            "messages": messages,
+            "continue_final_message": continues,
+            "add_generation_prompt": not continues,
+            "tools": [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools],
+            "tool_choice": self.tool_choice.as_chat(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "max_tokens": self.max_tokens,
+            "stop": self.stop_sequences,
+            "chat_template_kwargs": variables | self.chat_template_kwargs,
+            "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
+            "response_format": format and {"type": "json_schema", "json_schema": {"schema": format.json_schema}},
+        }
+
+
+class MessagesBody(CountTokensBody):
+    max_tokens: int

@@ -1,0 +1,153 @@
+"""Runs a chat request, and cuts its reply into blocks: a thought, a text or a call, one after another."""
+
+import abc
+import contextlib
+import dataclasses
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from typing import Literal
+
+import msgspec
+import pydantic_core
+from starlette.responses import Response
+
+from jaxserve.errors import RequestError
+from jaxserve.server.agents.body import AgentBody
+from jaxserve.server.chat import ChatGeneration
+from jaxserve.server.errors import log_if_bug
+from jaxserve.server.responses import EventStream, Json, WholeResponse
+from jaxserve.server.service import Service, current_visit
+from jaxserve.text.reply import Delta, Reply
+
+
+@dataclasses.dataclass
+class Block:
+    kind: Literal["thought", "text", "call"]
+    call_id: str | None = None
+    name: str | None = None
+    pieces: list[str] = dataclasses.field(default_factory=list)
+    label: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    is_cut: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def arguments(self) -> Json:
+        """Of a call that was cut short, those that are complete."""
+        with contextlib.suppress(ValueError):
+            if isinstance(found := pydantic_core.from_json(self.text, allow_inf_nan=False, allow_partial=True), dict):
+                return found
+        return {}
+
+
+class Writer(abc.ABC):
+    """A subclass words the events. A whole reply is what the last of them would leave, so the two cannot differ."""
+
+    reply: Reply
+    ending: Delta
+
+    def __init__(self, service: Service, body: AgentBody) -> None:
+        self.model, self.label = service.config.model_names[0], uuid.uuid4().hex
+        self.blocks: list[Block] = []
+        self.has_begun = False
+        self._service, self._body = service, body
+
+    @abc.abstractmethod
+    def begin(self) -> Iterator[Json]:
+        """Comes with the first token, when it is known how much of the prompt was cached."""
+
+    @abc.abstractmethod
+    def open(self, index: int, block: Block) -> Iterator[Json]: ...
+
+    @abc.abstractmethod
+    def extend(self, index: int, block: Block, piece: str) -> Iterator[Json]: ...
+
+    @abc.abstractmethod
+    def close(self, index: int, block: Block) -> Iterator[Json]: ...
+
+    @abc.abstractmethod
+    def end(self) -> Iterator[Json]: ...
+
+    @abc.abstractmethod
+    def fail(self, error: Exception) -> Iterator[Json]: ...
+
+    @abc.abstractmethod
+    def whole(self) -> Json: ...
+
+    def respond(self) -> Response:
+        with self._body.as_chat() as chat:
+            (self.reply,) = ChatGeneration(self._service, chat).replies
+        return NamedEvents(self._stream()) if self._body.stream else WholeResponse(self._whole)
+
+    async def _whole(self) -> Json:
+        async with contextlib.aclosing(self._events()) as events:
+            async for _ in events:
+                pass
+        return self.whole()
+
+    async def _stream(self) -> AsyncGenerator[Json, None]:
+        try:
+            async with contextlib.aclosing(self._events()) as events:
+                async for event in events:
+                    yield event
+        except Exception as error:  # The status line has gone, so the error becomes the last event.
+            log_if_bug(error, current_visit().request_id)
+            for event in self.fail(error):
+                yield event
+
+    async def _events(self) -> AsyncGenerator[Json, None]:
+        late_text: list[str] = []
+        async with contextlib.aclosing(self._service.run([self.reply], 1)) as deltas:
+            async for _, delta in deltas:
+                for event in self._write(delta, late_text):
+                    yield event
+
+    def _write(self, delta: Delta, late_text: list[str]) -> Iterator[Json]:
+        if not self.has_begun:
+            self.has_begun = True
+            yield from self.begin()
+        yield from self._add("thought", delta.reasoning)
+        if self.blocks and self.blocks[-1].kind == "call":  # The call may go on, and a closed block cannot.
+            late_text.append(delta.content)
+        else:
+            yield from self._add("text", delta.content)
+        for piece in delta.calls:
+            if piece.id:
+                yield from self._start(Block("call", piece.id, piece.name))
+            yield from self._add("call", piece.arguments)
+        if delta.finish_reason:
+            self.ending = delta
+            yield from self._add("text", "".join(late_text))
+            if self.blocks:
+                self.blocks[-1].is_cut = delta.finish_reason == "length"
+                yield from self.close(len(self.blocks) - 1, self.blocks[-1])
+            yield from self.end()
+
+    def _add(self, kind: Literal["thought", "text", "call"], piece: str) -> Iterator[Json]:
+        if piece:
+            if not self.blocks or self.blocks[-1].kind != kind:
+                yield from self._start(Block(kind))
+            self.blocks[-1].pieces.append(piece)
+            yield from self.extend(len(self.blocks) - 1, self.blocks[-1], piece)
+
+    def _start(self, block: Block) -> Iterator[Json]:
+        if self.blocks:
+            yield from self.close(len(self.blocks) - 1, self.blocks[-1])
+        self.blocks.append(block)
+        yield from self.open(len(self.blocks) - 1, block)
+
+
+class NamedEvents(EventStream):
+    """Each event is named by its type, and there is no `[DONE]`."""
+
+    async def _events(self) -> AsyncGenerator[bytes, None]:
+        async for event in self._chunks:
+            yield b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+
+
+def is_context_full(error: Exception) -> bool:
+    """Agents shorten their history when told so in the words that they know."""
+    is_prompt = isinstance(error, RequestError) and error.param in ("messages", "input")
+    return is_prompt and "maximum context length" in str(error)

@@ -1,0 +1,86 @@
+"""Replies that no small model can be made to give, played to the writers as deltas."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from jaxserve import GenerationError
+from jaxserve.server.agents.messages_body import MessagesBody
+from jaxserve.server.agents.messages_writer import MessagesWriter
+from jaxserve.server.agents.responses_body import ResponsesBody
+from jaxserve.server.agents.responses_writer import ResponsesWriter
+from jaxserve.text.parsing.calls import CallPiece
+from jaxserve.text.reply import Delta
+from tests.support.agents import read_events
+
+TOOLS = [{"type": "namespace", "name": "fs", "description": "", "tools": [{"type": "custom", "name": "patch"}]}]
+APIS = {
+    "/v1/responses": (ResponsesWriter, ResponsesBody, {"input": "a", "tools": TOOLS}),
+    "/v1/messages": (MessagesWriter, MessagesBody, {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}),
+}
+TEXT_INSIDE_A_CALL = [
+    Delta(calls=[CallPiece(0, '{"input": "a\\', "call_1", "fs__patch")]),
+    Delta(content="stray", calls=[CallPiece(0, 'nb"}')]),
+    Delta(finish_reason="tool_calls"),
+]
+
+
+@pytest.fixture
+def play(monkeypatch):
+    request, steering = SimpleNamespace(prompt=[0] * 40), SimpleNamespace(tools=None)
+    reply = SimpleNamespace(request=request, steering=steering, cached_tokens=32, length=5, reasoning_tokens=0)
+    monkeypatch.setattr("jaxserve.server.agents.writer.ChatGeneration", lambda *_: SimpleNamespace(replies=[reply]))
+
+    def play(path, deltas, stream=True):
+        async def run(replies, samples):
+            for delta in deltas:
+                if isinstance(delta, Exception):
+                    raise delta
+                yield 0, delta
+
+        async def send(message):
+            sent.append(message.get("body", b""))
+
+        writer, body_class, body = APIS[path]
+        service, sent = SimpleNamespace(config=SimpleNamespace(model_names=["m"]), run=run), []
+        response = writer(service, body_class.parse(json.dumps(body | {"stream": stream}).encode())).respond()
+        asyncio.run(response({"type": "http"}, lambda: asyncio.Event().wait(), send))
+        text = b"".join(sent).decode()
+        return read_events(path, text) if stream else json.loads(text)
+
+    return play
+
+
+def test_a_custom_call_gets_its_namespace_and_its_text_back(play):
+    events = play("/v1/responses", TEXT_INSIDE_A_CALL)
+    call, message = (event["item"] for event in events if event["type"] == "response.output_item.done")
+    assert (call["type"], call["namespace"], call["name"], call["input"]) == ("custom_tool_call", "fs", "patch", "a\nb")
+    assert [event["delta"] for event in events if "delta" in event] == ["a\nb", "stray"]
+    assert events[-1]["response"]["output"] == [call, message]
+
+
+def test_a_block_is_closed_before_the_next_opens(play):
+    events = play("/v1/messages", TEXT_INSIDE_A_CALL)
+    stages = [(event["type"].rpartition("_")[2], event["index"]) for event in events[1:-2]]
+    assert stages == [("start", 0), ("delta", 0), ("delta", 0), ("stop", 0), ("start", 1), ("delta", 1), ("stop", 1)]
+    usage = events[0]["message"]["usage"]
+    assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (8, 32)
+
+
+def test_a_call_that_is_cut_short_says_so(play):
+    deltas = [Delta(calls=[CallPiece(0, '{"a": 1, "b": "x', "call_1", "f")], finish_reason="length")]
+    message, response = (play(path, deltas, stream=False) for path in ("/v1/messages", "/v1/responses"))
+    assert (message["stop_reason"], message["content"][0]["input"]) == ("max_tokens", {"a": 1})
+    assert (response["status"], response["output"][0]["status"]) == ("incomplete", "incomplete")
+
+
+@pytest.mark.parametrize("before", [[], [Delta(content="a")]])
+def test_a_failure_is_the_last_event(play, before):
+    deltas = [*before, GenerationError("The engine died.")]
+    error = {"type": "api_error", "message": "The engine died."}
+    assert play("/v1/messages", deltas)[-1] == {"type": "error", "error": error}
+    first, *_, last = play("/v1/responses", deltas)
+    assert (first["type"], last["type"]) == ("response.created", "response.failed")
+    assert last["response"]["error"] == {"code": "server_error", "message": "The engine died."}

@@ -186,7 +186,7 @@ def test_the_index_stays_in_its_folder_though_its_files_may_be_links(seeded, tmp
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.slow if name in ("qwen3_5_moe_fp8", "gemma4_moe") else pytest.mark.heavy)
+        pytest.param(name, marks=pytest.mark.slow if name == "qwen3_5_moe_fp8" else pytest.mark.heavy)
         for name in ARCHITECTURES
     ],
 )

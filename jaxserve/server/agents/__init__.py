@@ -1,7 +1,6 @@
 """The protocols that coding agents speak, as translations over the chat path.
 
-An entry of `ROUTES` is a `Route`: a method, a path, a handler, the body's model for /openapi.json, and optionally the
-shape of its errors. Every entry gets the key check, the limits, a request id and the drain on shutdown.
+A `*_body` module turns a request into the chat route's, and a `*_writer` module words the reply.
 """
 
 from starlette.requests import Request
@@ -11,7 +10,7 @@ from jaxserve.server.agents.messages_body import CountTokensBody, MessagesBody
 from jaxserve.server.agents.messages_writer import MessagesWriter, anthropic_error
 from jaxserve.server.agents.responses_body import ResponsesBody
 from jaxserve.server.agents.responses_writer import ResponsesWriter
-from jaxserve.server.routes import Route
+from jaxserve.server.routes import Probe, Route
 from jaxserve.server.service import Service
 
 
@@ -36,14 +35,14 @@ def _count_tokens(service: Service, request: Request, raw: bytes) -> Response:
         return JSONResponse({"input_tokens": len(service.frontend.prompts.token_ids(prompt))})
 
 
-def _hello(service: Service, request: Request, raw: bytes) -> Response:
-    """Claude Code opens its connection with this."""
+async def _hello(service: Service) -> Response:
+    """Claude Code opens its connection with this, and sends no key."""
     return JSONResponse({"message": "hello"})
 
 
-ROUTES = [
+ROUTES: list[Route | Probe] = [
     Route("POST", "/v1/responses", _responses, ResponsesBody),
     Route("POST", "/v1/messages", _messages, MessagesBody, anthropic_error),
     Route("POST", "/v1/messages/count_tokens", _count_tokens, CountTokensBody, anthropic_error),
-    Route("GET", "/api/hello", _hello),
+    Probe("GET", "/api/hello", _hello),
 ]

@@ -42,7 +42,7 @@ class ChatFields(Body):
     ignore_eos: bool | None = None
     cache_salt: str | None = None
     priority: int | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = pydantic.Field({})
 
 
 class AgentBody(ChatFields, abc.ABC):

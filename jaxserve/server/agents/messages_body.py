@@ -196,7 +196,7 @@ class KeepThinking(Strict):
 
 
 class ContextManagement(Strict):
-    edits: list[KeepThinking] = []
+    edits: list[KeepThinking] = pydantic.Field([])
 
 
 class CountTokensBody(AgentBody):
@@ -207,11 +207,11 @@ class CountTokensBody(AgentBody):
     }
 
     messages: list[Message] = pydantic.Field(min_length=1)
-    system: Annotated[list[TextBlock], or_text("text")] = []
+    system: Annotated[list[TextBlock], or_text("text")] = pydantic.Field([])
     max_tokens: int | None = None
-    tools: list[ClientTool] = []
+    tools: list[ClientTool] = pydantic.Field([])
     tool_choice: Annotated[FreeChoice | OneTool, BY_TYPE] = FreeChoice(type="auto")
-    stop_sequences: list[str] = []
+    stop_sequences: list[str] = pydantic.Field([])
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement | None = None

@@ -122,16 +122,16 @@ class ResponsesBody(AgentBody):
 
     input: list[Annotated[AnyItem, BY_TYPE]]
     instructions: str | None = None
-    tools: list[Annotated[AnyTool, BY_TYPE]] = []
+    tools: list[Annotated[AnyTool, BY_TYPE]] = pydantic.Field([])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
     max_output_tokens: int | None = None
     # What these ask for belongs to encrypted thoughts, hosted tools and OpenAI's own records. Replies have none.
-    include: list[str] = []
+    include: list[str] = pydantic.Field([])
     max_tool_calls: int | None = None
-    stream_options: dict[Literal["include_obfuscation"], bool] = {}
+    stream_options: dict[Literal["include_obfuscation"], bool] = pydantic.Field({})
     client_metadata: Any = None
 
     @pydantic.field_validator("input", mode="before")

@@ -10,7 +10,7 @@ from jaxserve.server.agents.messages_body import CountTokensBody, MessagesBody
 from jaxserve.server.agents.messages_writer import MessagesWriter, anthropic_error
 from jaxserve.server.agents.responses_body import ResponsesBody
 from jaxserve.server.agents.responses_writer import ResponsesWriter
-from jaxserve.server.routes import Probe, Route
+from jaxserve.server.routes import Route
 from jaxserve.server.service import Service
 
 
@@ -35,14 +35,14 @@ def _count_tokens(service: Service, request: Request, raw: bytes) -> Response:
         return JSONResponse({"input_tokens": len(service.frontend.prompts.token_ids(prompt))})
 
 
-async def _hello(service: Service) -> Response:
-    """Claude Code opens its connection with this, and sends no key."""
+def _hello(service: Service, request: Request, raw: bytes) -> Response:
+    """Claude Code opens its connection with this, and ignores the answer."""
     return JSONResponse({"message": "hello"})
 
 
-ROUTES: list[Route | Probe] = [
+ROUTES = [
     Route("POST", "/v1/responses", _responses, ResponsesBody),
     Route("POST", "/v1/messages", _messages, MessagesBody, anthropic_error),
     Route("POST", "/v1/messages/count_tokens", _count_tokens, CountTokensBody, anthropic_error),
-    Probe("GET", "/api/hello", _hello),
+    Route("GET", "/api/hello", _hello),
 ]

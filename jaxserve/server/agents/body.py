@@ -3,10 +3,11 @@
 import abc
 import contextlib
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
 import pydantic_core
+from pydantic_core import CoreSchema, core_schema
 
 from jaxserve.errors import RequestError
 from jaxserve.server.bodies import Body, ChatBody
@@ -21,11 +22,21 @@ class History(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True)
 
 
-def or_text(part_type: str) -> pydantic.BeforeValidator:
-    """Lets a string stand for a list of one part."""
-    return pydantic.BeforeValidator(
-        lambda given: [{"type": part_type, "text": given}] if isinstance(given, str) else given
-    )
+def _as_parts(given: Any) -> Any:
+    return [{"type": "text", "text": given}] if isinstance(given, str) else given
+
+
+class _OrText:
+    """Lets a string stand for a list of one text part."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: pydantic.GetCoreSchemaHandler) -> CoreSchema:
+        parts = handler(source)
+        either = core_schema.union_schema([core_schema.str_schema(), parts])
+        return core_schema.no_info_before_validator_function(_as_parts, parts, json_schema_input_schema=either)
+
+
+Part = TypeVar("Part")
+Parts = Annotated[list[Annotated[Part, BY_TYPE]], _OrText()]
 
 
 class ChatFields(Body):

@@ -2,18 +2,19 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
 from jaxserve.errors import RequestError
-from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, or_text
+from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, Parts
 from jaxserve.server.agents.conversation import Conversation, function_tool, image_part, named_choice, text_part
 from jaxserve.server.bodies import Strict
 from jaxserve.server.responses import Json
 
-_BILLING_HEADER = "x-anthropic-billing-header"
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n?")  # It varies, and would defeat the prefix cache.
 _HOLDS_THOUGHT = "jaxserve:"
 
 
@@ -88,7 +89,7 @@ class ToolReference(History):
 class ToolResultBlock(History):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[TextBlock | ImageBlock | ToolReference, BY_TYPE]] | None, or_text("text")] = None
+    content: Parts[TextBlock | ImageBlock | ToolReference] | None = None
     is_error: bool | None = None
 
     def as_parts(self) -> list[Json]:
@@ -101,39 +102,51 @@ class ToolChangeBlock(History):
     tool: ToolReference
 
 
-AnyBlock = TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock
+class SystemMessage(History):
+    role: Literal["system"]
+    content: Parts[TextBlock | ToolChangeBlock]
+
+    def add_to(self, conversation: Conversation) -> None:
+        texts = (_BILLING_LINE.sub("", block.text) for block in self.content if isinstance(block, TextBlock))
+        conversation.say("system", [text_part(text) for text in texts if text])
 
 
-class Message(History):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Annotated[AnyBlock, BY_TYPE]], or_text("text")]
+class UserMessage(History):
+    role: Literal["user"]
+    content: Parts[TextBlock | ImageBlock | ToolResultBlock]
 
     def add_to(self, conversation: Conversation) -> None:
         """Results of tools come first, since templates want them right after their calls."""
-        parts = []
         for block in self.content:
-            if isinstance(block, TextBlock) and self.role == "system" and block.text.startswith(_BILLING_HEADER):
-                rest = block.text.partition("\n")[2]  # That line differs each time, and would defeat the prefix cache.
-                parts += [text_part(rest)] * bool(rest)
-            elif isinstance(block, TextBlock | ImageBlock):
-                parts.append(block.as_part())
-            elif isinstance(block, ThinkingBlock) and self.role == "assistant":
-                conversation.think(block.thought)
-            elif isinstance(block, ToolUseBlock) and self.role == "assistant":
-                conversation.call(block.id, block.name, block.input)
-            elif isinstance(block, ToolResultBlock) and self.role == "user":
+            if isinstance(block, ToolResultBlock):
                 conversation.answer_call(block.tool_use_id, block.as_parts())
-            elif not isinstance(block, ToolChangeBlock):
-                raise RequestError(f"A {block.type} block cannot be in a message of role {self.role}.", "messages")
-        conversation.say(self.role, parts)
+        conversation.say("user", [block.as_part() for block in self.content if not isinstance(block, ToolResultBlock)])
 
-    def tool_changes(self) -> Iterator[tuple[str, bool]]:
-        """The tools that it offers to the model from here on, or withdraws."""
+
+class AssistantMessage(History):
+    role: Literal["assistant"]
+    content: Parts[TextBlock | ThinkingBlock | ToolUseBlock]
+
+    def add_to(self, conversation: Conversation) -> None:
         for block in self.content:
-            if isinstance(block, ToolChangeBlock):
-                yield block.tool.name, block.type == "tool_addition"
-            elif isinstance(block, ToolResultBlock):
-                yield from ((found.name, True) for found in block.content or () if isinstance(found, ToolReference))
+            if isinstance(block, ThinkingBlock):
+                conversation.think(block.thought)
+            elif isinstance(block, ToolUseBlock):
+                conversation.call(block.id, block.name, block.input)
+            else:
+                conversation.say("assistant", [block.as_part()])
+
+
+Message = Annotated[UserMessage | AssistantMessage | SystemMessage, pydantic.Discriminator("role")]
+
+
+def _tool_changes(messages: list[Message]) -> Iterator[tuple[str, bool]]:
+    """Each tool that the conversation offers to the model, or withdraws."""
+    for block in (block for message in messages for block in message.content):
+        if isinstance(block, ToolChangeBlock):
+            yield block.tool.name, block.type == "tool_addition"
+        elif isinstance(block, ToolResultBlock):
+            yield from ((found.name, True) for found in block.content or () if isinstance(found, ToolReference))
 
 
 class ClientTool(Strict):
@@ -207,7 +220,7 @@ class CountTokensBody(AgentBody):
     }
 
     messages: list[Message] = pydantic.Field(min_length=1)
-    system: Annotated[list[TextBlock], or_text("text")] = pydantic.Field([])
+    system: Parts[TextBlock] = pydantic.Field([])
     max_tokens: int | None = None
     tools: list[ClientTool] = pydantic.Field([])
     tool_choice: Annotated[FreeChoice | OneTool, BY_TYPE] = FreeChoice(type="auto")
@@ -219,11 +232,11 @@ class CountTokensBody(AgentBody):
 
     def chat_fields(self) -> Json:
         conversation = Conversation()
-        for message in (Message(role="system", content=[*self.system]), *self.messages):
+        for message in (SystemMessage(role="system", content=[*self.system]), *self.messages):
             message.add_to(conversation)
         messages = conversation.messages()
         continues = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        offered = dict(change for message in self.messages for change in message.tool_changes())
+        offered = dict(_tool_changes(self.messages))
         tools = [tool for tool in self.tools if offered.get(tool.name, not tool.defer_loading)]
         # As variables, because the chat route's reasoning_effort would also switch thinking on.
         variables = {

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from jaxserve.errors import RequestError
-from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, or_text
+from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, Parts
 from jaxserve.server.agents.conversation import Conversation, image_part, named_choice, text_part
 from jaxserve.server.agents.responses_tools import FREE_TEXT, AnyTool, Offered, offered_tools, shown_name
 from jaxserve.server.bodies import Strict
@@ -29,13 +29,10 @@ class ImagePart(History):
         return image_part(self.image_url)
 
 
-Parts = Annotated[list[Annotated[TextPart | ImagePart, BY_TYPE]], or_text("input_text")]
-
-
 class MessageItem(History):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
-    content: Parts
+    content: Parts[TextPart | ImagePart]
 
     def add_to(self, conversation: Conversation) -> None:
         conversation.say(self.role, [part.as_part() for part in self.content])
@@ -76,7 +73,7 @@ class CustomCallItem(History):
 class CallOutputItem(History):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Parts
+    output: Parts[TextPart | ImagePart]
 
     def add_to(self, conversation: Conversation) -> None:
         conversation.answer_call(self.call_id, [part.as_part() for part in self.output])
@@ -134,7 +131,7 @@ class ResponsesBody(AgentBody):
     stream_options: dict[Literal["include_obfuscation"], bool] = pydantic.Field({})
     client_metadata: Any = None
 
-    @pydantic.field_validator("input", mode="before")
+    @pydantic.field_validator("input", mode="before", json_schema_input_type=str | list[AnyItem])
     @classmethod
     def _spell_out_messages(cls, given: Any) -> Any:
         items = [{"role": "user", "content": given}] if isinstance(given, str) else given

@@ -38,7 +38,10 @@ def test_float32_gives_the_expected_cases(shared_models, name, kernels):
 @pytest.mark.parametrize("kernels", [HEAVY_XLA, INTERPRET])
 def test_so_does_a_split_model(shared_models, name, experts, size, kernels):
     split = {"tensor_parallel_size": size, "enable_expert_parallel": experts == "whole"}
-    check_expected_cases(shared_models, name, kernels=kernels, **split)
+    # Compiling is most of the cost on xla, so that gets a short ladder.
+    check_expected_cases(
+        shared_models, name, kernels=kernels, max_num_batched_tokens=32 if kernels == "xla" else None, **split
+    )
 
 
 @pytest.mark.parametrize("name", TINY)

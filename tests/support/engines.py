@@ -3,8 +3,11 @@
 import collections
 import dataclasses
 
+import numpy as np
+
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.pages import pages_at_peak
+from jaxserve.engine.plan import NO_DRAFT
 
 
 def tightened(engine, *, longest=128, chunk=32, slots=8, spare_pages=100, **changes):
@@ -59,3 +62,29 @@ def check_accounts(scheduler):
         assert shelf.holders == [held.count(place) for place in range(len(shelf.holders))]
         assert sorted([*set(held), *shelf.idle, *shelf.empty]) == list(range(len(shelf.holders)))
         assert set(shelf.idle) <= set(shelf.by_key.values()) <= {*held, *shelf.idle}
+
+
+class ScriptedDrafts:
+    """A runner for one request at a time, whose drafts are `script(tokens sampled so far)`, or none if that is None."""
+
+    def __init__(self, runner, script):
+        self.runner, self.script, self.compilations = runner, script, 0
+        self.steps, self.proposed = [], {}  # each step's drafts and how many were accepted; the runner's own drafts
+
+    def forward(self, plan):
+        self.sampled = 0 if plan.admissions else self.sampled
+        self.runner.forward(plan)
+
+    def sample(self, plan, constraints):
+        result = self.runner.sample(plan, constraints)()
+        if plan.samples[0]:
+            self.sampled += int(result.accepted[0]) + 1
+            self.steps.append((int(plan.drafts[0]), int(result.accepted[0])))
+            self.proposed[self.sampled] = result.drafts[0].tolist()
+            drafts = np.array(
+                [*(self.script(self.sampled) or ()), *[NO_DRAFT] * 15][: result.drafts.shape[1]], np.int32
+            )
+            sampler = self.runner._sampler
+            self.runner._sampler = sampler._replace(upcoming=sampler.upcoming.at[plan.slots[0], 1:].set(drafts))
+            result = result._replace(drafts=drafts[None])
+        return lambda: result

@@ -21,10 +21,11 @@ SPECS = llama.SPECS | qwen3.SPECS | qwen3_5.SPECS | gemma4.SPECS
 ARCHITECTURES = tuple(SPECS)
 
 
-def make_checkpoint(name: str, directory: str | Path) -> Path:
+def make_checkpoint(name: str, directory: str | Path, *, draft_head: bool = False) -> Path:
     """Write the checkpoint `name` into `directory`, which is created if need be, and return that folder."""
     spec, folder = SPECS[name], Path(directory)
     folder.mkdir(parents=True, exist_ok=True)
     write_configs(folder, spec, write_tokenizer(folder, spec.tokens))
-    write_weights(folder, spec, {tensor.name: draw(name, tensor) for tensor in spec.tensors(spec.config)})
+    tensors = [*spec.tensors(spec.config), *(qwen3_5.draft_head(spec.config) if draft_head else ())]
+    write_weights(folder, spec, {tensor.name: draw(name, tensor) for tensor in tensors})
     return folder

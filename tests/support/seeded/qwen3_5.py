@@ -83,6 +83,15 @@ def plain_tensors(config: Config) -> Iterator[Tensor]:
     yield from linear("mtp.layers.0.self_attn.o_proj", hidden, text["num_attention_heads"] * text["head_dim"])
 
 
+def draft_head(config: Config) -> Iterator[Tensor]:
+    """What the stand-ins above leave out."""
+    for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "layers.0.input_layernorm"):
+        yield norm(f"mtp.{name}", config["text_config"]["hidden_size"], mean=0.0)
+    yield norm("mtp.layers.0.post_attention_layernorm", config["text_config"]["hidden_size"], mean=0.0)
+    yield from attention("mtp.layers.0.self_attn", config["text_config"])
+    yield from feed_forward("mtp.layers.0.mlp", config)
+
+
 def fp8_tensors(config: Config, *, also_unconverted: tuple[str, ...] = ()) -> Iterator[Tensor]:
     unconverted = {*config["quantization_config"]["modules_to_not_convert"], *also_unconverted}
     for tensor in plain_tensors(config):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxserve import LLM, SamplingParams, StartupError
+from jaxserve import LLM, SamplingParams, StartupError, StructuredOutputsParams
 from jaxserve.cli import parse_flags
 from jaxserve.config import ServerConfig
 from jaxserve.engine.plan import NO_DRAFT
@@ -169,7 +169,10 @@ def test_a_grammar_begins_within_the_step_that_ends_the_thought(shared_models): 
     def ask(script):
         engine.runner = ScriptedDrafts(runner, script)
         params = SamplingParams(
-            temperature=0, max_tokens=300, structured_outputs={"json": schema}, bad_words=["</think>\n", "</think>\n\n"]
+            temperature=0,
+            max_tokens=300,
+            structured_outputs=StructuredOutputsParams(json=schema),
+            bad_words=["</think>\n", "</think>\n\n"],
         )
         return llm.generate({"prompt_token_ids": case["prompt_token_ids"]}, params, use_tqdm=False)[0].outputs[0]
 

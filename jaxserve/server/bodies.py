@@ -15,6 +15,7 @@ from jaxserve.server.field_schemas import (
     BOOLEAN,
     LOGIT_BIAS,
     MESSAGE,
+    NULL,
     OBJECT,
     PROMPT,
     TEXT,
@@ -125,7 +126,7 @@ class ResponseFormat(Strict):
 class StructuredOutputs(Strict):
     tolerated: ClassVar[dict[str, Any]] = {"disable_additional_properties": False, "disable_fallback": _ANY}
 
-    json_schema: Any = pydantic.Field(None, alias="json", json_schema_extra=any_of(OBJECT, TEXT))
+    json_schema: Any = pydantic.Field(None, alias="json", json_schema_extra=any_of(OBJECT, TEXT, NULL))
     regex: Any = described(TEXT)
     choice: Any = described(list_of(TEXT, 1))
     grammar: Any = described(TEXT)

@@ -9,7 +9,7 @@ Schema = dict[str, Any]
 
 def described(*options: Schema, default: Any = None) -> Any:
     """A field that pydantic lets through unchecked."""
-    return pydantic.Field(default, json_schema_extra=any_of(*options))
+    return pydantic.Field(default, json_schema_extra=any_of(*options, NULL))
 
 
 def any_of(*options: Schema) -> Schema:
@@ -37,6 +37,7 @@ def record(required: Schema, **optional: Schema) -> Schema:
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
+NULL: Schema = {"type": "null"}
 BOOLEAN: Schema = {"type": "boolean"}
 OBJECT: Schema = {"type": "object"}
 TEXT: Schema = {"type": "string"}

@@ -8,11 +8,12 @@ from jaxserve.errors import RequestError, did_you_mean
 
 Message = dict[str, Any]
 
+_LITELLM_EXTRAS = "provider_specific_fields"  # its copy of a reply's other fields, which it sends back
 _KEYS_BY_ROLE = {
     "system": (),
     "developer": (),
     "user": (),
-    "assistant": ("tool_calls", "reasoning", "reasoning_content", "refusal", "annotations", "parsed"),
+    "assistant": ("tool_calls", "reasoning", "reasoning_content", "refusal", "annotations", "parsed", _LITELLM_EXTRAS),
     "tool": ("tool_call_id",),
 }
 
@@ -85,7 +86,7 @@ def _part(given: Any, where: str) -> dict[str, str]:
 
 
 def _tool_call(given: Any, where: str) -> dict[str, Any]:
-    call = _object(given, where, ("id", "type", "function", "index"))
+    call = _object(given, where, ("id", "type", "function", "index", _LITELLM_EXTRAS))
     function = _function_of(call, where, ("arguments", "parsed_arguments"))  # the SDK's copy of them
     arguments = function.get("arguments")
     if isinstance(arguments, str):

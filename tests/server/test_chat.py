@@ -23,7 +23,8 @@ def test_smollm2_answers_the_openai_sdk_whole_and_streamed(smollm2):
 
 def test_a_whole_reply_has_vllms_shape_and_the_librarys_tokens(server, llm):
     options = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": True}}
-    body = server.post(CHAT, messages=HELLO, seed=7, max_tokens=9, return_token_ids=True, request_id="x", **options)
+    labels = {"request_id": "x", "cache_salt": "unseen"}
+    body = server.post(CHAT, messages=HELLO, seed=7, max_tokens=9, return_token_ids=True, **labels, **options)
     (offline,) = llm.chat(HELLO, SamplingParams(seed=7, max_tokens=9), **options)
     output, prompt_tokens = offline.outputs[0], len(offline.prompt_token_ids)
     assert "clock" in offline.prompt
@@ -113,6 +114,13 @@ def test_echo_prepends_the_message_that_is_continued(server):
     ask |= {"add_generation_prompt": False, "continue_final_message": True, "allowed_token_ids": [ord("!")]}
     assert server.post(CHAT, **ask)["choices"][0]["message"]["content"] == "the sky!!"
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in server.stream(CHAT, **ask)) == "the sky!!"
+
+
+def test_a_message_can_be_replayed_as_litellm_keeps_it(server):
+    said = {"role": "assistant", "content": "a", "tool_calls": [{"id": "1", "function": {"name": "clock"}}]}
+    extra = {"provider_specific_fields": {"refusal": None, "reasoning": None}}
+    kept = said | extra | {"tool_calls": [said["tool_calls"][0] | extra]}
+    assert server.post("/tokenize", messages=[*HELLO, kept]) == server.post("/tokenize", messages=[*HELLO, said])
 
 
 def test_nulls_defaults_and_metadata_change_nothing(server):

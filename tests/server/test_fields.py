@@ -172,8 +172,8 @@ ELSEWHERE = {
     "stream_options": "server/test_chat.py::test_continuous_usage_counts_up",
     "chat_template": "server/test_operations.py::test_the_template_flags_take_effect_inside_a_sandbox",
     "tokens": "server/test_completions.py::test_the_small_routes",
-    "cache_salt": "text/test_frontend.py::test_salt_and_priority_reach_every_sample_and_priority_needs_its_policy",
-    "priority": "text/test_frontend.py::test_salt_and_priority_reach_every_sample_and_priority_needs_its_policy",
+    "cache_salt": "server/test_scheduling.py::test_usage_and_metrics_report_hits_and_a_salt_prevents_them",
+    "priority": "server/test_scheduling.py::test_a_lower_priority_number_overtakes_the_queue",
 }
 # Each has only values that mean what jaxserve does anyway.
 WITHOUT_A_CHOICE = {"guided_decoding_backend", "spaces_between_special_tokens"}

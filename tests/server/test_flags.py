@@ -47,6 +47,7 @@ TESTED = {
     },
     "server/test_operations.py": {
         "test_only_the_probes_are_open_and_both_headers_carry_a_key": "api_key",
+        "test_prefix_caching_can_be_turned_off": "enable_prefix_caching",
         "test_the_template_flags_take_effect_inside_a_sandbox": (
             "trust_request_chat_template exclude_tools_when_tool_choice_none enforce_eager"
         ),
@@ -67,6 +68,10 @@ TESTED = {
         "test_sigterm_lets_a_stream_finish_and_refuses_new_work": "shutdown_timeout",
         "test_so_does_a_stuck_engine_but_not_one_that_compiles_or_idles": "engine_stall_timeout",
     },
+    "server/test_scheduling.py": {
+        "test_a_lower_priority_number_overtakes_the_queue": "scheduling_policy",
+        "test_drafts_are_counted_and_a_stop_string_cuts_a_group_of_tokens": "speculative_config",
+    },
     "test_cli.py": {"test_a_port_in_use": "host port"},
     "test_offline.py": {
         "test_unseeded_requests_differ_unless_the_engine_has_a_seed": "seed",
@@ -76,7 +81,6 @@ TESTED = {
     "text/test_frontend.py": {
         "test_a_request_beats_the_override_which_beats_the_file": "override_generation_config",
         "test_vllm_mode_drops_the_sampling_defaults_but_no_end_token": "generation_config",
-        "test_salt_and_priority_reach_every_sample_and_priority_needs_its_policy": "scheduling_policy",
     },
     "text/test_grammar.py": {"test_a_forced_call_parses_and_fits_its_schema": "tool_call_parser"},
     "text/test_prompts.py": {
@@ -94,7 +98,7 @@ def test_every_flag_has_a_test_of_its_effect():
     tests = {
         flag: f"{file}::{test}" for file in TESTED for test, flags in TESTED[file].items() for flag in flags.split()
     }
-    assert tests.keys() == FLAGS - {"enable_prefix_caching", "speculative_config"}
+    assert tests.keys() == FLAGS
     assert [(flag, test) for flag, test in tests.items() if not mentions(test, flag)] == []
 
 

@@ -32,7 +32,15 @@ def traces(tmp_path_factory):
 @pytest.fixture(scope="module")
 def guarded(seeded, traces):
     flags = ["--enforce-eager", "--trust-request-chat-template", "--exclude-tools-when-tool-choice-none"]
-    flags += ["--api-key", "other", KEY, "--served-model-name", ODD_NAME, "--allow-credentials"]
+    flags += [
+        "--api-key",
+        "other",
+        KEY,
+        "--served-model-name",
+        ODD_NAME,
+        "--allow-credentials",
+        "--no-enable-prefix-caching",
+    ]
     options = {"root_path": "/llm", "allowed_origins": json.dumps([SITE]), "allowed_methods": "POST"}
     options |= {"allowed_headers": '["authorization"]', "max_num_queued_reqs": 12, "max_num_queued_tokens": 100}
     options |= {"profile_dir": traces, "log_stats_interval": 0.2}
@@ -63,6 +71,11 @@ def test_the_template_flags_take_effect_inside_a_sandbox(guarded):
     usage = guarded.post(CHAT, messages=HELLO, max_tokens=1, **tools)["usage"]
     assert usage["prompt_tokens"] == guarded.post("/tokenize", messages=HELLO)["count"]
     assert guarded.metric("compilations_after_warmup_total") > 0  # --enforce-eager skipped the warm-up.
+
+
+def test_prefix_caching_can_be_turned_off(guarded):
+    usages = [guarded.post(COMPLETIONS, prompt=[9] * 70, max_tokens=1)["usage"] for _ in range(2)]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0]
 
 
 def test_routes_answer_with_and_without_the_root_path(guarded, server):

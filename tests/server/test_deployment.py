@@ -1,0 +1,39 @@
+"""The files that deploy the server agree with it. No container is run."""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from jaxserve.cli import parse_flags
+from jaxserve.config import ServerConfig
+from jaxserve.server.probes import PROBES
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_image_takes_bare_flags_and_copies_only_what_its_context_has():
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    assert json.loads(re.search("^ENTRYPOINT (.*)", dockerfile, re.M)[1]) == ["jaxserve", "serve"]
+    copied = {name for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.M) for name in line.split()}
+    assert copied == set(re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
+    assert all((ROOT / name).exists() for name in copied)
+
+
+def test_compose_has_valid_flags_and_outwaits_the_drain():
+    service = yaml.safe_load((ROOT / "deploy" / "compose.yaml").read_text())["services"]["jaxserve"]
+    config = parse_flags(ServerConfig, service["command"])
+    assert 0 < config.shutdown_timeout < int(service["stop_grace_period"].removesuffix("s"))
+    assert f":{config.port}/health'" in service["healthcheck"]["test"][-1]
+
+
+def test_kubernetes_has_valid_flags_probes_open_routes_and_outwaits_the_drain():
+    _, deployment, _ = yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())
+    pod = deployment["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    config, pause = parse_flags(ServerConfig, container["args"]), container["lifecycle"]["preStop"]["exec"]["command"]
+    assert 0 < config.shutdown_timeout < pod["terminationGracePeriodSeconds"] - int(pause[-1])
+    assert container["ports"][0]["containerPort"] == config.port
+    probed = {container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")}
+    assert probed <= {probe.path for probe in PROBES}

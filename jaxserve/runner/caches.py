@@ -41,10 +41,9 @@ class CacheState(NamedTuple):
         return cls(list(map(pool, model.caches)), SlotTables([table] * len(capacity.pools), shapes.array(slots)))
 
 
-def set_page_tables(cache: CacheState, slot: jax.Array, rows: jax.Array) -> tuple[CacheState, None]:
+def set_page_tables(tables: SlotTables, slot: jax.Array, rows: jax.Array) -> tuple[SlotTables, None]:
     """`rows` is [kinds of layer, pages per request]."""
-    pages = [table.at[slot].set(row) for table, row in zip(cache.tables.pages, rows, strict=True)]
-    return cache._replace(tables=cache.tables._replace(pages=pages)), None
+    return tables._replace(pages=[table.at[slot].set(row) for table, row in zip(tables.pages, rows, strict=True)]), None
 
 
 def copy_state(cache: CacheState, source: jax.Array, target: jax.Array) -> tuple[CacheState, None]:

@@ -96,10 +96,17 @@ class Programs:
         array, cache = self._shapes.array, self.state.cache
         rows = array(len(capacity.pools), cache.tables.pages[0].shape[1])
         self.set_page_tables = Program(
-            caches.set_page_tables, (1,) * capacity.caches_prefixes, lambda _: (cache, array(), rows), updates=True
+            caches.set_page_tables,
+            (1,) * capacity.caches_prefixes,
+            lambda _: (cache.tables, array(), rows),
+            updates=True,
         )
         self.copy_state = Program(
-            caches.copy_state, (1,) * bool(capacity.snapshots), lambda _: (cache, array(), array()), updates=True
+            caches.copy_state,
+            (1,) * bool(capacity.snapshots),
+            lambda _: (cache, array(), array()),
+            updates=True,
+            options=WITH_POOLS,
         )
 
     def _add_drafting(self, speculation: Speculation | None, setting: Setting) -> None:

@@ -115,7 +115,8 @@ class DeviceRunner:
             rows = np.zeros((len(admission.pages), self.cache.tables.pages[0].shape[1]), np.int32)
             for row, (first, pages) in zip(rows, admission.pages, strict=True):
                 row[first : first + len(pages)] = pages
-            self.cache, _ = programs.set_page_tables[1](self.cache, np.int32(slot), rows)
+            tables, _ = programs.set_page_tables[1](self.cache.tables, np.int32(slot), rows)
+            self.cache = self.cache._replace(tables=tables)
         if admission.snapshot is not None:
             self._copy_state(self._capacity.max_num_seqs + admission.snapshot, slot)
         if self._history is not None:

@@ -20,8 +20,16 @@ _DEAD_END = "The request's constraints (allowed_token_ids, bad_words, end tokens
 
 
 class Engine:
-    def __init__(self, runner: Runner, capacity: Capacity, vocab_size: int, seed: int | None = None) -> None:
-        self.limits = Limits(capacity.max_model_len, vocab_size, capacity.page_size, capacity.pools[0].num_pages)
+    def __init__(
+        self,
+        runner: Runner,
+        capacity: Capacity,
+        vocab_size: int,
+        seed: int | None = None,
+        replaced_kernels: tuple[str, ...] = (),
+    ) -> None:
+        pages = capacity.pools[0].num_pages
+        self.limits = Limits(capacity.max_model_len, vocab_size, capacity.page_size, pages, replaced_kernels)
         self.runner = runner
         self.scheduler = Scheduler(capacity)
         self._sequences: dict[int, Sequence] = {}

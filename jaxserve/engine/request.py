@@ -72,6 +72,7 @@ class Limits:
     vocab_size: int
     page_size: int
     num_pages: int
+    replaced_kernels: tuple[str, ...] = ()  # the operations whose first kernel failed the start-up check
 
 
 @dataclasses.dataclass(slots=True)

@@ -33,7 +33,8 @@ class Call:
         return "triton" if wanted == "mosaic" and self.why_not_mosaic(backend) else wanted
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={size}" for name, size in vars(self).items() if size and name != "dtype")
+        unsaid = "dtype", "scale", "max_length", "fp8"
+        return " ".join(f"{name}={size}" for name, size in vars(self).items() if size and name not in unsaid)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class AttentionCall(Call):
     page_size: int
     window: int | None
     scale: float
+    max_length: int
 
     def why_not_mosaic(self, backend: Backend) -> str | None:
         sizes = {name: getattr(self, name) for name in ("heads", "kv_heads", "head_size", "page_size")}
@@ -74,6 +76,7 @@ class DeltaCall(Call):
     heads: int
     key_size: int
     value_size: int
+    drafts: bool = False  # whether some runs are tentative
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,19 +108,23 @@ class ConvCall(Call):
     operation = "causal_conv"
     channels: int
     taps: int
+    drafts: bool = False
 
 
-def calls_of(model: CausalLM, page_size: int) -> list[Call]:
+def calls_of(model: CausalLM, page_size: int, max_length: int, *, drafts: bool = False) -> list[Call]:
     """Each distinct call once, the draft head's included, grouped by operation."""
     modules = [module for _, module in nnx.iter_graph(model) if isinstance(module, nnx.Module)]
     routings = dict.fromkeys((m.top_k, getattr(m, "renormalize", True)) for m in modules if hasattr(m, "top_k"))
     calls: list[Call] = []
     for module in modules:
         if isinstance(module, Attention):
-            calls += _attention(module, model.dtype, model.split, page_size)
+            calls += _attention(module, model.dtype, model.split, page_size, max_length)
         elif isinstance(module, GatedDelta):
             (kept, channels), memory = map(model.split.shape, module.cache.entries)
-            calls += [DeltaCall(model.dtype, channels, *memory), ConvCall(model.dtype, channels, kept + 1)]
+            heads, key_size, value_size = memory
+            for tentative in sorted({False, drafts}):  # Accepted drafts are replayed as plain runs.
+                calls.append(DeltaCall(model.dtype, channels, heads, key_size, value_size, tentative))
+                calls.append(ConvCall(model.dtype, channels, kept + 1, tentative))
         elif isinstance(module, Linear):
             for matrix in module.matrices:
                 if matrix.blocks:
@@ -130,11 +137,11 @@ def calls_of(model: CausalLM, page_size: int) -> list[Call]:
     return sorted(dict.fromkeys(calls), key=lambda call: kinds.index(type(call)))
 
 
-def _attention(layer: Attention, dtype: np.dtype, split: Split, page_size: int) -> Iterator[Call]:
+def _attention(layer: Attention, dtype: np.dtype, split: Split, page_size: int, max_length: int) -> Iterator[Call]:
     cache, style = layer.cache, layer.style
     heads, kv_heads = split.shape((Axis("heads", style.heads), Axis("kv_heads", cache.kv_heads)))
     scale = style.scale or cache.head_dim**-0.5
-    yield AttentionCall(dtype, heads, kv_heads, cache.head_dim, page_size, cache.window, scale)
+    yield AttentionCall(dtype, heads, kv_heads, cache.head_dim, page_size, cache.window, scale, max_length)
     yield WriteCall(dtype, kv_heads, cache.head_dim, page_size)
 
 

@@ -1,5 +1,6 @@
 """From a configuration to a running engine. Whatever can be refused is refused before weights are fetched."""
 
+import contextlib
 import dataclasses
 import gc
 import hashlib
@@ -7,6 +8,7 @@ import itertools
 import json
 import logging
 import time
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -21,26 +23,80 @@ from jaxserve.errors import StartupError
 from jaxserve.layers.split import Split
 from jaxserve.models import build_model
 from jaxserve.models.base import CausalLM
-from jaxserve.models.calls import calls_of
+from jaxserve.models.calls import Call, calls_of
 from jaxserve.models.loading import load_weights, randomise_weights
 from jaxserve.models.storage import has_fp8
 from jaxserve.runner.device import Device, open_devices
 from jaxserve.runner.hosts import Hosts, Leader
+from jaxserve.runner.kernel_check import check_kernels
 from jaxserve.runner.program import compile_all
 from jaxserve.runner.programs import Programs
 from jaxserve.runner.runner import DeviceRunner
 from jaxserve.runner.sizing import plan_capacity
 from jaxserve.speculation import read_speculation
 from jaxserve.version import __version__
+from pallas_kernels.backend import Backend
 
 logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """A model that is known to suit its options and its devices. Nothing is allocated yet."""
+
+    config: EngineConfig
+    model: CausalLM
+    files: Tensors | None
+    device: Device
+    mesh: jax.sharding.Mesh
+    capacity: Capacity
+
+    @property
+    def calls(self) -> list[Call]:
+        capacity = self.capacity
+        return calls_of(self.model, capacity.page_size, capacity.max_model_len, drafts=capacity.drafts > 0)
+
+    def using(self, backend: Backend) -> "Setup":
+        """The two share one model, and so one copy of the weights."""
+        return dataclasses.replace(self, device=dataclasses.replace(self.device, backend=backend))
+
+    def load_weights(self) -> None:
+        with self.explaining_out_of_memory():
+            if self.files is None:
+                logger.warning("--load-format dummy: the weights are random, and replies mean nothing.")
+                randomise_weights(self.model, self.mesh)
+            else:
+                load_weights(self.model, self.files, self.mesh, self.config.ignore_weights)
+
+    def start_runner(self, *, warm_up: bool) -> DeviceRunner:
+        with self.explaining_out_of_memory():
+            programs = Programs(self.config, self.model, self.capacity, self.device, self.mesh)
+            if warm_up:
+                compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.
+            elif self.device.is_gpu:  # The pools will leave it no room for a copy of the head, the largest weight.
+                compile_all([programs.head])
+            return DeviceRunner(self.model, self.capacity, programs)
+
+    @contextlib.contextmanager
+    def explaining_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise StartupError(
+                f"{self.device.name} ran out of memory while starting. Another program may hold some of it. "
+                "Stop that program, or lower --gpu-memory-utilization or --max-model-len."
+            ) from None
 
 
 def start_engine(config: EngineConfig, checkpoint: Checkpoint, *, warm_up: bool) -> Engine:
     """Without `warm_up`, each shape is compiled when a step first needs it."""
     hosts = Hosts(config)
-    runner, capacity = _start_runner(config, checkpoint, hosts, warm_up)
-    return Engine(Leader(runner, hosts) if hosts.count > 1 else runner, capacity, runner.vocab_size, config.seed)
+    runner, setup = _start_runner(config, checkpoint, hosts, warm_up)
+    replaced = tuple(operation for operation, _ in setup.device.backend.overrides)
+    leader = Leader(runner, hosts) if hosts.count > 1 else runner
+    return Engine(leader, setup.capacity, runner.vocab_size, config.seed, replaced)
 
 
 def follow(config: EngineConfig) -> NoReturn:
@@ -58,10 +114,7 @@ def describe_model(config: EngineConfig, model_config: dict[str, Any], files: Te
     return build_model(model_config, config.dtype, layout, config.hf_overrides, split, with_draft_head=with_head)
 
 
-def _start_runner(
-    config: EngineConfig, checkpoint: Checkpoint, hosts: Hosts, warm_up: bool
-) -> tuple[DeviceRunner, Capacity]:
-    started = time.monotonic()
+def set_up(config: EngineConfig, checkpoint: Checkpoint, hosts: Hosts) -> Setup:
     model_config = checkpoint.model_config(config.hf_overrides)
     model = describe_model(config, model_config)
     gc.collect()  # An earlier engine that nothing refers to must give its memory back before this one is sized.
@@ -73,37 +126,38 @@ def _start_runner(
         capacity = plan_capacity(config, model, device)
     if hosts.count > 1:
         hosts.agree(_identity(config, model_config, files, device, capacity))
-    _announce(config, model, device, capacity)
-    try:
-        if files is None:
-            logger.warning("--load-format dummy: the weights are random, and replies mean nothing.")
-            randomise_weights(model, mesh)
-        else:
-            load_weights(model, files, mesh, config.ignore_weights)
-        programs = Programs(config, model, capacity, device, mesh)
-        if warm_up:
-            compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.
-        elif device.is_gpu:  # The pools will leave it no room for a copy of the head, the largest weight.
-            compile_all([programs.head])
-        runner = DeviceRunner(model, capacity, programs)
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise StartupError(
-            f"{device.name} ran out of memory while starting. Another program may hold some of it. "
-            "Stop that program, or lower --gpu-memory-utilization or --max-model-len."
-        ) from None
-    hosts.gather(None)  # Host 0 must not report ready while another is still loading.
-    logger.info("The engine started in %.1f s.", time.monotonic() - started)
-    return runner, capacity
+    check_quantization(config, model)
+    return Setup(config, model, files, device, mesh, capacity)
 
 
-def _announce(config: EngineConfig, model: CausalLM, device: Device, capacity: Capacity) -> None:
+def check_quantization(config: EngineConfig, model: CausalLM) -> None:
     if config.quantization and not has_fp8(model):
         raise StartupError(
             "--quantization fp8 needs a checkpoint that is stored in FP8. Weights are never requantised."
         )
-    calls, backend = calls_of(model, capacity.page_size), device.backend
+
+
+def _start_runner(
+    config: EngineConfig, checkpoint: Checkpoint, hosts: Hosts, warm_up: bool
+) -> tuple[DeviceRunner, Setup]:
+    started = time.monotonic()
+    setup = set_up(config, checkpoint, hosts)
+    with setup.explaining_out_of_memory():  # Before the weights arrive, the check has all of the memory.
+        own_device, may_replace = setup.mesh.local_devices[0], config.kernels == "auto"
+        setup = setup.using(
+            check_kernels(setup.calls, setup.device.backend, own_device, may_replace=may_replace, gather=hosts.gather)
+        )
+    _announce(setup)
+    setup.load_weights()
+    runner = setup.start_runner(warm_up=warm_up)
+    hosts.gather(None)  # Host 0 must not report ready while another is still loading.
+    logger.info("The engine started in %.1f s.", time.monotonic() - started)
+    return runner, setup
+
+
+def _announce(setup: Setup) -> None:
+    model, device, capacity = setup.model, setup.device, setup.capacity
+    calls, backend = setup.calls, device.backend
     kernels = " ".join(
         f"{operation}={'+'.join(sorted({call.kernel(backend) for call in group}))}"
         for operation, group in itertools.groupby(calls, lambda call: call.operation)

@@ -76,6 +76,7 @@ def test_mosaic_is_for_hopper_and_only_when_named():
         device.choose_backend("interpret-mosaic", "H100", 90)
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 def test_the_log_names_the_kernel_that_really_serves_and_says_why(seeded, log):
     with log.at_level("INFO", "jaxserve"):

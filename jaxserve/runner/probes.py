@@ -1,0 +1,256 @@
+"""Inputs on which a faulty kernel cannot look right, for each call that a model makes.
+
+Large arrays are drawn on the device. Results keep only the live tokens, and their first axis is the row by which an
+error is judged.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.layers.weight import Block
+from jaxserve.models.calls import AttentionCall, Call, ConvCall, DeltaCall, Fp8Call, MoeCall, RouteCall, WriteCall
+from pallas_kernels.backend import Backend
+from pallas_kernels.causal_conv import causal_conv
+from pallas_kernels.causal_conv import reference as conv_reference
+from pallas_kernels.fp8_linear import fp8_linear
+from pallas_kernels.fp8_linear import reference as fp8_reference
+from pallas_kernels.gated_delta import gated_delta
+from pallas_kernels.gated_delta import reference as delta_reference
+from pallas_kernels.kv_write import reference as write_reference
+from pallas_kernels.kv_write import write_kv
+from pallas_kernels.moe import Experts, fused_moe, route
+from pallas_kernels.moe import reference as moe_reference
+from pallas_kernels.paged_attention import RaggedBatch, paged_attention
+from pallas_kernels.paged_attention import reference as attention_reference
+from pallas_kernels.pool import pool_dtype
+
+_DECODE_TOKENS = 16  # The kernels change their method above this.
+_FP8_RMS = 128  # of codes drawn evenly, to the nearest power of two
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """A step of so many tokens: decodes and a run of drafts, and in a large one prompts as well."""
+
+    tokens: int
+    is_light: bool = False  # For a CPU: a shorter context, and no more experts than it takes to have a choice.
+
+    @property
+    def name(self) -> str:
+        return "decode" if self.tokens <= _DECODE_TOKENS else "prefill"
+
+    def sequences(self, context: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each one's tokens in this step and in all. The second holds drafts, and the last is padding."""
+        runs = [(1, context), (4, context - 5), (1, 1), (1, 37)]
+        if self.tokens > _DECODE_TOKENS:
+            runs += [(17, 17), (min(self.tokens - 27, 150), context - 9)]  # 150 is several tiles and chunks.
+        counts, lengths = np.array([*runs, (0, 0)], np.int32).T
+        return counts, lengths
+
+
+class Noise:
+    """A hash of each element's index. JAX's own generator would take longer to compile than the kernels."""
+
+    def __init__(self, seed: jax.Array) -> None:
+        self._seed, self._draws = seed, 0
+
+    def bits(self, *shape: int) -> jax.Array:
+        self._draws += 1
+        return _hashed(self._seed, np.uint32(self._draws), shape)
+
+    def __call__(self, *shape: int) -> jax.Array:
+        """Even, with mean 0 and variance 1."""
+        return self.bits(*shape).view(jnp.int32).astype(jnp.float32) * (math.sqrt(3) / 2**31)
+
+    def fp8(self, *shape: int, block: Block) -> Experts:
+        """Every finite code. The scales differ from block to block, and all are far from a power of two."""
+        codes = self.bits(*shape).astype(jnp.uint8)
+        blocks = *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
+        scales = (1.42 + self(*blocks) / 20) * (1 + (self.bits(*blocks) & 1)) / 2
+        size = 2.0 ** -round(math.log2(_FP8_RMS * math.sqrt(shape[-1])))
+        return Experts(jnp.where(codes & 0x7F == 0x7F, codes - 1, codes), scales * size)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _hashed(seed: jax.Array, draw: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    bits = jax.lax.iota(jnp.uint32, math.prod(shape)) + (seed + draw) * np.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's finaliser
+        bits = (bits ^ bits >> 15) * np.uint32(multiplier)
+    return (bits ^ bits >> 16).reshape(shape)
+
+
+class Probe(NamedTuple):
+    draw: Callable[[Noise], tuple[Any, ...]]  # the arguments of the next two
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+
+
+@functools.singledispatch
+def probe(call: Call, form: Form, backend: Backend) -> Probe:
+    raise NotImplementedError(call.operation)
+
+
+@probe.register
+def _attention(call: AttentionCall, form: Form, backend: Backend) -> Probe:
+    """With random inputs, one key in a thousand moves the result by less than rounding does.
+
+    So half of the queries point at the keys on both sides of each edge of what they may see. The others spread their
+    weight, and each page marks a channel of its own in its values, which goes dark if the page is dropped.
+    """
+    size, page, heads = call.head_size, call.page_size, np.arange(call.heads)
+    window = call.window if call.window and call.window < call.max_length else 0
+    context = max(window + 3 * page, 290 if form.is_light else 700)  # Decodes split their keys from 256 on.
+    counts, lengths = form.sequences(context)
+    batch, live, pages = _batch(counts, lengths), counts.sum(), -(-context // page)
+    # The sequences take the same pages in different orders. Entries past their ends name one more, which holds NaN.
+    table = np.random.default_rng(0).permuted(np.tile(np.arange(pages, dtype=np.int32), (len(counts), 1)), axis=1)
+    table[batch.table_rows] = np.where(np.arange(pages) * page < lengths[:, None], table, pages)
+    row = batch.table_rows.repeat(counts)[:, None]
+    position = (np.arange(live) + (lengths - batch.query_starts[1:]).repeat(counts))[:, None]
+    edges = np.hstack([position - (window or context) + [0, 1], position + np.arange(2)])  # [live, 4]
+    edges = edges.clip(0, lengths.repeat(counts)[:, None] - 1)
+    is_new = np.diff(edges, prepend=-1) > 0
+    aims = ((np.arange(live)[:, None] + heads) % 2 == 0)[:, :, None]
+    marks = np.zeros((pages + 1, 2, 1, 1, size), np.float32)
+    marks[np.arange(pages), 1, 0, 0, np.arange(pages) % size], marks[pages] = 4, np.nan
+    how: dict[str, Any] = {"scale": call.scale, "window": call.window}
+
+    def draw(noise: Noise) -> tuple[Any, ...]:
+        pool = (noise(pages + 1, 2, call.kv_heads, page, size) + marks).astype(call.dtype)
+        keys = pool[table[row, edges // page], 0, :, edges % page].astype(jnp.float32)  # [live, 4, N, K]
+        aimed = (keys * is_new[:, :, None, None]).sum(1).repeat(call.heads // call.kv_heads, axis=1)
+        # A key that is aimed at weighs about as much as all the others together.
+        q = jnp.where(aims, aimed * ((math.log(context) + 1) / size), noise(live, call.heads, size) / math.sqrt(size))
+        q = jnp.pad(q / call.scale, [(0, form.tokens - live), (0, 0), (0, 0)]).astype(call.dtype)
+        spare = max(-(-call.max_length // page) - pages, 0)  # The table's width is compiled into a kernel.
+        return q, pool, jnp.pad(table, [(0, 0), (0, spare)], constant_values=pages), batch
+
+    def kernel(q: jax.Array, pool: jax.Array, *where: Any) -> jax.Array:
+        stored = pool.view(pool_dtype(call.dtype, backend))
+        return paged_attention(q, stored, *where, **how, backend=backend)[:live].reshape(-1, size)
+
+    def reference(q: jax.Array, pool: jax.Array, table: jax.Array, batch: RaggedBatch) -> jax.Array:
+        q = q[:live].astype(jnp.float32)
+        return attention_reference.paged_attention(q, pool, table[:, :pages], batch, **how).reshape(-1, size)
+
+    return Probe(draw, kernel, reference)
+
+
+@probe.register
+def _write(call: WriteCall, form: Form, backend: Backend) -> Probe:
+    pages = form.tokens // call.page_size + 2
+    slots = np.random.default_rng(0).permutation(pages * call.page_size)[: form.tokens].astype(np.int32)
+    slots[-3:] = -1
+
+    def draw(noise: Noise) -> tuple[Any, ...]:
+        pool = noise(pages, 2, call.kv_heads, call.page_size, call.head_size).astype(call.dtype)
+        return pool, *noise(2, form.tokens, call.kv_heads, call.head_size).astype(call.dtype), slots
+
+    return Probe(draw, functools.partial(write_kv, backend=backend), write_reference.write_kv)
+
+
+@probe.register
+def _fp8(call: Fp8Call, form: Form, backend: Backend) -> Probe:
+    def draw(noise: Noise) -> tuple[Any, ...]:
+        x = noise(form.tokens, call.inputs).astype(call.dtype)
+        return x, *noise.fp8(call.outputs, call.inputs, block=call.block)
+
+    def reference(x: jax.Array, *matrix: jax.Array) -> jax.Array:
+        return fp8_reference.fp8_linear(x.astype(jnp.float32), *matrix, block=call.block)
+
+    return Probe(draw, functools.partial(fp8_linear, block=call.block, backend=backend), reference)
+
+
+@probe.register
+def _route(call: RouteCall, form: Form, backend: Backend) -> Probe:
+    """The logits are evenly spaced, so that rounding cannot change a choice."""
+    logits = np.tile(np.linspace(-4, 4, call.experts, dtype=np.float32), (form.tokens, 1))
+    how: dict[str, Any] = {"top_k": call.top_k, "renormalize": call.renormalize}
+    return Probe(
+        lambda _: (np.random.default_rng(0).permuted(logits, axis=1),),
+        functools.partial(route, **how, backend=backend),
+        functools.partial(moe_reference.route, **how),
+    )
+
+
+@probe.register
+def _mixture(call: MoeCall, form: Form, backend: Backend) -> Probe:
+    held, live = min(call.experts, call.top_k + 4) if form.is_light else call.experts, form.tokens - 3
+    liking = np.random.default_rng(0).random((form.tokens, held + call.elsewhere * held // call.experts))
+    liking[::2, held - 1] = -1  # One expert is popular, and so needs several tiles.
+    chosen = np.minimum(liking.argsort(axis=1)[:, : call.top_k], held).astype(np.int32)
+    how: dict[str, Any] = {"activation": call.activation, "block": call.block, "partial": call.elsewhere > 0}
+
+    def draw(noise: Noise) -> tuple[Any, ...]:
+        def experts(is_fp8: bool, outputs: int, inputs: int) -> Experts:
+            if is_fp8 and call.block:
+                return noise.fp8(held, outputs, inputs, block=call.block)
+            return Experts((noise(held, outputs, inputs) / math.sqrt(inputs)).astype(call.dtype))
+
+        x, weights = noise(form.tokens, call.dim).astype(call.dtype), 0.5 + noise(*chosen.shape) / 5
+        gate_up, down = experts(call.fp8[0], 2 * call.width, call.dim), experts(call.fp8[1], call.dim, call.width)
+        return x, chosen, weights, gate_up, down, np.int32(live)
+
+    return Probe(
+        draw,
+        lambda *inputs: fused_moe(*inputs, **how, backend=backend)[:live],
+        lambda *inputs: moe_reference.fused_moe(*inputs[:-1], **how)[:live],
+    )
+
+
+@probe.register
+def _convolution(call: ConvCall, form: Form, backend: Backend) -> Probe:
+    def draw(noise: Noise, slots: int) -> tuple[Any, ...]:
+        x, taps = noise(form.tokens, call.channels), noise(call.channels, call.taps) / 2
+        state = noise(slots, call.taps - 1, call.channels).astype(call.dtype).astype(jnp.float32)  # earlier inputs
+        return x.astype(call.dtype), taps.astype(call.dtype), state
+
+    return _recurrent(draw, causal_conv, conv_reference.causal_conv, call.drafts, form, backend)
+
+
+@probe.register
+def _delta(call: DeltaCall, form: Form, backend: Backend) -> Probe:
+    """The decay is slow, so that the old state still counts after many tokens."""
+
+    def draw(noise: Noise, slots: int) -> tuple[Any, ...]:
+        qkv, (a, b) = noise(form.tokens, call.channels).astype(call.dtype), noise(2, form.tokens, call.heads)
+        a_log, dt_bias = noise(2, call.heads)
+        state = noise(slots, call.heads, call.key_size, call.value_size) / math.sqrt(call.key_size)
+        return qkv, a, b, a_log - 4, dt_bias, state
+
+    return _recurrent(draw, gated_delta, delta_reference.gated_delta, call.drafts, form, backend)
+
+
+def _recurrent(
+    draw: Callable[[Noise, int], tuple[Any, ...]],
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    has_drafts: bool,
+    form: Form,
+    backend: Backend,
+) -> Probe:
+    """Every slot starts with something in it, which a new sequence must ignore and a tentative one must leave."""
+    counts, lengths = form.sequences(300)
+    tentative = np.arange(len(counts)) == 1 if has_drafts else None
+
+    def run(function: Callable[..., Any], *inputs: Any, **how: Any) -> tuple[jax.Array, jax.Array]:
+        out, state = function(*inputs[:-1], tentative=inputs[-1], **how)
+        return out[: counts.sum()], state
+
+    return Probe(
+        lambda noise: (*draw(noise, len(counts)), _batch(counts, lengths), tentative),
+        functools.partial(run, kernel, backend=backend),
+        lambda x, *rest: run(reference, x.astype(jnp.float32), *rest),
+    )
+
+
+def _batch(counts: np.ndarray, lengths: np.ndarray) -> Any:
+    fields: Any = np.concatenate([[0], counts.cumsum()]), lengths, np.arange(len(counts))[::-1]
+    return RaggedBatch(*(field.astype(np.int32) for field in fields))

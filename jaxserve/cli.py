@@ -15,6 +15,7 @@ import yaml
 from jaxserve.checkpoints.hub import find_checkpoint
 from jaxserve.config import EngineConfig, ServerConfig
 from jaxserve.errors import JaxserveError, StartupError, did_you_mean
+from jaxserve.gpus import GPUS
 from jaxserve.logs import show_logs
 from jaxserve.options import ConfigT, as_flag, build_config, option_types
 from jaxserve.version import __version__
@@ -62,6 +63,30 @@ def _convert(flags: Sequence[str]) -> None:
     convert(checkpoint, given.OUT_DIR, given.ignore_weights)
 
 
+def _doctor(flags: Sequence[str]) -> None:
+    parser = _report_parser("jaxserve doctor")
+    own, config = _parse_with(parser, flags, needs_model=False)
+    from jaxserve.doctor import diagnose
+
+    report = diagnose(config)
+    print(report.as_json() if own.json else report.as_text())
+    if report.failures:
+        raise StartupError(f"These checks failed: {', '.join(dict.fromkeys(each.check for each in report.failures))}.")
+
+
+def _plan(flags: Sequence[str]) -> None:
+    parser = _report_parser("jaxserve plan")
+    parser.add_argument("--gpu", required=True, type=str.lower, choices=GPUS, help="the GPU to plan for")
+    own, config = _parse_with(parser, flags, needs_model=True)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A server may be using this machine's GPUs.
+    from jaxserve.planning import plan_deployment
+
+    deployment = plan_deployment(config, own.gpu)
+    print(json.dumps(dataclasses.asdict(deployment), indent=2) if own.json else deployment.as_text())
+    if deployment.problem:
+        raise StartupError(deployment.problem)
+
+
 class _Command(NamedTuple):
     run: Callable[[Sequence[str]], None]
     arguments: str
@@ -72,6 +97,8 @@ _COMMANDS = {
     "serve": _Command(_serve, "[MODEL] [--config FILE.yaml] [flags]", "an OpenAI-compatible server"),
     "chat": _Command(_chat, "MODEL [flags]", "a conversation in the terminal"),
     "convert": _Command(_convert, "MODEL OUT_DIR [flags]", "an Orbax checkpoint that serves as a MODEL"),
+    "doctor": _Command(_doctor, "[MODEL] [--json] [flags]", "checks this machine, the kernels and a model"),
+    "plan": _Command(_plan, "MODEL --gpu G [--json] [flags]", "what would fit on a GPU, which need not be here"),
 }
 
 
@@ -102,6 +129,32 @@ def _usage() -> str:
 
 
 def parse_flags(config_class: type[ConfigT], flags: Sequence[str], program: str = "jaxserve") -> ConfigT:
+    return build_config(config_class, _flag_values(config_class, flags, program), as_flag)
+
+
+def _report_parser(program: str) -> argparse.ArgumentParser:
+    parser = _Parser(
+        program,
+        usage="%(prog)s [MODEL] [flags]",
+        description="MODEL and the other flags are those of `jaxserve serve`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _parse_with(
+    parser: argparse.ArgumentParser, flags: Sequence[str], *, needs_model: bool
+) -> tuple[argparse.Namespace, ServerConfig]:
+    """A command's own flags, and the server's among them."""
+    own, rest = parser.parse_known_args(flags)
+    values = _flag_values(ServerConfig, rest, parser.prog)
+    if needs_model or values.get("model"):
+        return own, build_config(ServerConfig, values, as_flag)
+    return own, dataclasses.replace(build_config(ServerConfig, values | {"model": "none"}, as_flag), model="")
+
+
+def _flag_values(config_class: type[EngineConfig], flags: Sequence[str], program: str) -> dict[str, Any]:
     """The command line beats the `--config` file, which beats the defaults."""
     kinds = option_types(config_class)
     plain, dotted = _split_dotted(flags, kinds)
@@ -120,7 +173,7 @@ def parse_flags(config_class: type[ConfigT], flags: Sequence[str], program: str 
     values = (_read_yaml(files[0], kinds) if files else {}) | given
     for (name, *keys), value in dotted:
         values[name] = _with_key(values.get(name), keys, value, as_flag(name))
-    return build_config(config_class, values, as_flag)
+    return values
 
 
 class _Parser(argparse.ArgumentParser):

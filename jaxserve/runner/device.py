@@ -51,6 +51,8 @@ def open_devices(config: EngineConfig, hosts: Hosts) -> tuple[Device, jax.shardi
     mesh = jax.sharding.Mesh(_take_devices(config.tensor_parallel_size, is_gpu, hosts.count), (MESH_AXIS,))
     if is_gpu:
         memory = min(_gpu_memory(each, config.gpu_memory_utilization) for each in mesh.local_devices)
+        if 0 < _driver_series() < 545:
+            logger.warning("With a driver before 545, XLA launches a step in many pieces, not as one CUDA graph.")
     else:
         memory = _host_memory() // per_host
     _keep_compiled_programs()
@@ -118,24 +120,42 @@ def _has_nvidia_device() -> bool:
     )
 
 
+def driver_version() -> str | None:
+    found = _DRIVER_VERSION_FILE.exists() and re.search(r"\s(\d{3}(?:\.\d+)+)", _DRIVER_VERSION_FILE.read_text())
+    return found[1] if found else None
+
+
+def driver_problem() -> str | None:
+    """What to do, if NVIDIA's driver is too old for the CUDA build that is installed."""
+    driver = _driver_series()
+    if driver and driver < 525:
+        return f"NVIDIA's driver, {driver}, is too old: install 525 or later."
+    if driver and driver < 580 and _installed("jax-cuda13-plugin"):
+        uninstall = "pip uninstall jax-cuda13-plugin jax-cuda13-pjrt"
+        return f"Driver {driver} is too old for CUDA 13, which needs 580. Run `{uninstall}`, then, {_how_to_install()}"
+    return None
+
+
+def _driver_series() -> int:
+    """0 where there is no driver."""
+    return int((driver_version() or "0").partition(".")[0])
+
+
+def _how_to_install() -> str:
+    return f'in the jaxserve checkout, run `pip install ".[{"cuda13" if _driver_series() >= 580 else "cuda12"}]"`.'
+
+
 def _gpu_remedy() -> str:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "CUDA_VISIBLE_DEVICES hides every GPU: unset it."
-    found = _DRIVER_VERSION_FILE.exists() and re.search(r"\s(\d{3})\.\d+", _DRIVER_VERSION_FILE.read_text())
-    driver = int(found[1]) if found else None
-    if driver and driver < 525:
-        return f"Its driver, {driver}, is too old: install 525 or later."
-    extra = "cuda13" if driver and driver >= 580 else "cuda12"
-    install = f'in the jaxserve checkout, run `pip install ".[{extra}]"`.'
+    if problem := driver_problem():
+        return problem
     if sys.version_info < (3, 12):
-        return f"GPU support needs Python 3.12 or later. With that Python, {install}"
+        return f"GPU support needs Python 3.12 or later. With that Python, {_how_to_install()}"
     if not _installed("nvidia-cublas", "nvidia-cublas-cu12") or not _installed(
         "jax-cuda12-plugin", "jax-cuda13-plugin"
     ):
-        return f"The CUDA build of JAX is not installed: {install}"
-    if driver and driver < 580 and _installed("jax-cuda13-plugin"):
-        uninstall = "pip uninstall jax-cuda13-plugin jax-cuda13-pjrt"
-        return f"Driver {driver} is too old for CUDA 13, which needs 580. Run `{uninstall}`, then, {install}"
+        return f"The CUDA build of JAX is not installed: {_how_to_install()}"
     if os.environ.get("LD_LIBRARY_PATH"):
         return "LD_LIBRARY_PATH may be hiding the CUDA libraries that came with JAX: run `unset LD_LIBRARY_PATH`."
     return "Check that `nvidia-smi` works here."
@@ -159,8 +179,12 @@ def _gpu_memory(device: jax.Device, utilization: float) -> int:
             )
         logger.warning("%s, so the engine keeps within that.", problem)
     limit = stats["bytes_limit"]
-    # Rounding keeps the pools' shapes, and so the cached programs, the same from one start to the next.
-    return min(int(limit * utilization / share), limit - stats["bytes_in_use"]) >> 26 << 26
+    return rounded_budget(min(limit * utilization / share, limit - stats["bytes_in_use"]))
+
+
+def rounded_budget(size: float) -> int:
+    """Rounding keeps the pools' shapes, and so the cached programs, the same from one start to the next."""
+    return int(size) >> 26 << 26
 
 
 def _host_memory() -> int:

@@ -19,6 +19,10 @@ _CPU_CACHE_BYTES = 1 << 29  # The host has other uses for its memory.
 _GPU_HEADROOM_BYTES = 1 << 30  # for cuBLAS, autotuning, split attention and the allocator's fragments
 
 
+class DoesNotFitError(StartupError):
+    """The options are valid, but need more memory."""
+
+
 def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capacity:
     """Raises, naming the flags to change, unless one request of the full length fits."""
     automatic = config.max_model_len in ("auto", -1)
@@ -46,9 +50,9 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
     room = device.memory - weights - workspace
     remedy = "raise --gpu-memory-utilization" if device.is_gpu else "free some memory"
     if room <= 0:
-        raise StartupError(
-            f"The model does not fit in memory: its {model.dtype} weights take {_gib(weights)}, and its workspace and "
-            f"per-request state {_gib(workspace)}, but {device.name} has {_gib(device.memory)} to give. Use a smaller "
+        raise DoesNotFitError(
+            f"The model does not fit in memory: its {model.dtype} weights take {gib(weights)}, and its workspace and "
+            f"per-request state {gib(workspace)}, but {device.name} has {gib(device.memory)} to give. Use a smaller "
             f"model or --dtype, raise --tensor-parallel-size, lower --max-num-seqs or --max-num-batched-tokens, "
             f"or {remedy}."
         )
@@ -66,7 +70,7 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
     if longest < length:
         if not automatic or longest < 2:
             shorter = f"Set --max-model-len to {longest} or less (or to auto), or " if longest > 1 else "To start, "
-            raise StartupError(
+            raise DoesNotFitError(
                 f"The KV cache cannot hold a request of {length} tokens: it has room for {longest}. {shorter}{remedy}."
             )
         sizer = _PoolSizer(model, dataclasses.replace(limits, max_model_len=longest))
@@ -78,8 +82,8 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
         default = default if device.is_gpu else 0 if device.backend.interpreted else min(default, _CPU_CACHE_BYTES)
         pools = sizer.largest_pools(config.kv_cache_memory_bytes or default)
     if sizer.bytes(pools) > room:
-        raise StartupError(
-            f"A KV cache of {_gib(sizer.bytes(pools))} does not fit in the {_gib(room)} of memory that the model "
+        raise DoesNotFitError(
+            f"A KV cache of {gib(sizer.bytes(pools))} does not fit in the {gib(room)} of memory that the model "
             "leaves. Lower --kv-cache-memory-bytes or --num-gpu-blocks-override."
         )
     if not snapshot_bytes:
@@ -119,6 +123,14 @@ def state_bytes_per_slot(model: CausalLM, drafts: int = 0) -> int:
     return 4 * sum(math.prod(model.split.shape(dims)) for dims in entries)
 
 
+def page_bytes(model: CausalLM, page_size: int) -> dict[int | None, int]:
+    """One page in every layer of a kind, by window."""
+    sizes = dict.fromkeys(cache_windows(model), 0)
+    for cache in _paged(model):
+        sizes[cache.window] += math.prod(model.split.shape(cache.dims(1, page_size))) * model.dtype.itemsize
+    return sizes
+
+
 def _paged(model: CausalLM) -> list[PagedCache]:
     return [cache for cache in model.caches if isinstance(cache, PagedCache)]
 
@@ -126,10 +138,7 @@ def _paged(model: CausalLM) -> list[PagedCache]:
 class _PoolSizer:
     def __init__(self, model: CausalLM, limits: Capacity) -> None:
         self.limits = limits
-        self._page_bytes = dict.fromkeys(cache_windows(model), 0)
-        for cache in _paged(model):
-            page = model.split.shape(cache.dims(1, limits.page_size))
-            self._page_bytes[cache.window] += math.prod(page) * model.dtype.itemsize
+        self._page_bytes = page_bytes(model, limits.page_size)
 
     def bytes(self, pools: tuple[PoolLayout, ...]) -> int:
         return sum(pool.num_pages * self._page_bytes[pool.window] for pool in pools)
@@ -168,5 +177,5 @@ class _PoolSizer:
         return peak + (self.limits.max_num_seqs - 1) * decoding
 
 
-def _gib(size: int) -> str:
+def gib(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB"

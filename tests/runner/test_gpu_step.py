@@ -1,18 +1,21 @@
-"""XLA compiles the runner's own programs for an H100, at published models' widths."""
+"""XLA compiles the runner's own programs for GPUs that are not here, at published models' widths."""
 
 import collections
 import dataclasses
 import functools
+import math
 import re
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxserve.config import EngineConfig
 from jaxserve.models import build_model
 from jaxserve.models.loading import weight_bytes
-from jaxserve.runner.sizing import workspace_bytes
-from tests.support.gpu_programs import A100, H100, gpu_programs
+from jaxserve.planning import plan_deployment
+from jaxserve.runner.sizing import state_bytes_per_slot, workspace_bytes
+from tests.support.gpu_programs import A100, H100, SETUPS, gpu_programs
 from tests.support.no_device import compile_with_dump
 from tests.support.shapes import LLAMA_8B, published_config
 
@@ -117,3 +120,45 @@ def test_sampling_never_sorts_the_vocabulary_or_waits_for_the_host(stage):
     assert not re.search(r" (sort|conditional)\(|RadixSort", hlo)
     assert len(re.findall(r" while\(", hlo)) == hlo.count("known_trip_count")
     assert compiled.memory_analysis().temp_size_in_bytes <= 3 * 256 * model.vocab_size * 4
+
+
+def own_bytes(tree):
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize(
+    "depth", [pytest.param("period", marks=pytest.mark.slow), pytest.param("full", marks=pytest.mark.heavy)]
+)
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_setups_whole_step_compiles_for_its_gpu_within_what_plan_allowed(shared_models, name, depth):
+    setup = SETUPS[name]
+    plan = plan_deployment(EngineConfig(setup.folder(shared_models), **setup.options), setup.gpu)
+    model, capacity, programs = setup.programs(shared_models, setup.period if depth == "period" else None)
+    pools, forward = programs.forward.cache.pools, programs.forward.whole
+    compiled = {program: program[program.sizes[-1]] for program in programs.all() if program.sizes}
+    assert (programs.propose in compiled, programs.copy_state in compiled) == (name == "C", name != "B")
+
+    shapes = {",".join(map(str, pool.sharding.shard_shape(pool.shape))) for pool in jax.tree.leaves(pools)}
+    for program in {forward, programs.propose, programs.copy_state} & set(compiled):
+        assert compiled[program].memory_analysis().alias_size_in_bytes >= own_bytes(pools)
+        assert not any("copy" in makers(compiled[program].as_text(), shape) for shape in shapes)
+    if programs.copy_state in compiled:
+        assert compiled[programs.copy_state].memory_analysis().temp_size_in_bytes <= 2 * state_bytes_per_slot(model)
+
+    def needs(program):
+        memory = compiled[program].memory_analysis()
+        return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+    # The host runs ahead, so a forward pass may hold its memory beside the largest of the programs that follow one,
+    # and beside the three sets of logits that sampling keeps: raw, reported and adjusted.
+    logits = compiled[programs.head].memory_analysis().output_size_in_bytes
+    in_flight = needs(forward) + max(needs(program) for program in compiled if program is not forward) + 3 * logits
+    tables = own_bytes(programs.state) - own_bytes(pools)
+    without_headroom = workspace_bytes(model, capacity, dataclasses.replace(setup.device, is_gpu=False))
+    assert in_flight + tables <= without_headroom < plan.workspace_bytes
+    if depth == "full":
+        planned = plan.weight_bytes + sum(plan.pool_bytes.values())
+        held = own_bytes((pools, forward.arguments(1)[1]))
+        assert held == planned
+        assert compiled[forward].memory_analysis().argument_size_in_bytes <= planned + tables
+        assert held + tables + in_flight <= plan.budget_bytes

@@ -1,12 +1,16 @@
 """The runner's own programs, for GPUs that are not here."""
 
+from typing import NamedTuple
+
 from jaxserve.config import EngineConfig
+from jaxserve.planning import describe_gpu
 from jaxserve.runner.device import Device
 from jaxserve.runner.programs import Programs
 from jaxserve.runner.sizing import plan_capacity
 from jaxserve.runner.startup import describe_model
 from pallas_kernels.backend import Backend
 from tests.support.no_device import gpu_mesh
+from tests.support.shapes import published_config
 
 H100 = Device("H100", is_gpu=True, memory=73 << 30, backend=Backend("triton", 90))
 A100 = Device("A100", is_gpu=True, memory=72 << 30, backend=Backend("triton", 80))
@@ -21,3 +25,42 @@ def gpu_programs(config, shortened=None, device=H100, cuda="13.0.0", **options):
     model = describe_model(engine, shortened) if shortened else whole
     mesh = gpu_mesh(device.backend.capability, engine.tensor_parallel_size, cuda=cuda)
     return model, capacity, Programs(engine, model, capacity, device, mesh)
+
+
+class FieldSetup(NamedTuple):
+    model: str
+    period: int  # the layers after which their kinds repeat
+    gpu: str
+    cuda: str
+    options: dict
+
+    def folder(self, shared_models):
+        return str(next((shared_models / "published").glob(f"**/{self.model}")))
+
+    def programs(self, shared_models, layers=None):
+        whole, part = (published_config(shared_models, self.model, depth) for depth in (None, layers))
+        return gpu_programs(whole, part, self.device, self.cuda, **self.options)
+
+    @property
+    def device(self):
+        return describe_gpu(EngineConfig(**self.options), self.gpu)
+
+
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+SETUPS = {
+    "A": FieldSetup("Qwen3.5-2B", 4, "rtx5090", "13.0.0", {"max_model_len": 8192, "gpu_memory_utilization": 0.8}),
+    "B": FieldSetup(
+        "gemma-4-31B-it",
+        6,
+        "a100",
+        "12.2.0",
+        {"max_model_len": 4096, "gpu_memory_utilization": 0.9, "tensor_parallel_size": 4},
+    ),
+    "C": FieldSetup(
+        "Qwen3.5-35B-A3B-FP8",
+        4,
+        "b200",
+        "12.8.0",
+        {"max_model_len": 262144, "gpu_memory_utilization": 0.45, "max_num_seqs": 128} | MTP,
+    ),
+}

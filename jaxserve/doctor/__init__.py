@@ -1,0 +1,43 @@
+"""`jaxserve doctor`: checks the machine, the kernels and perhaps a model. It goes on after a failure where it can."""
+
+from jaxserve.checkpoints.hub import find_checkpoint
+from jaxserve.config import EngineConfig
+from jaxserve.doctor import kernels, logits, machine, prompt
+from jaxserve.doctor.report import Report
+from jaxserve.errors import StartupError
+from jaxserve.runner.device import open_devices
+from jaxserve.runner.hosts import Hosts
+from jaxserve.runner.startup import set_up
+
+__all__ = ["diagnose"]
+
+
+def diagnose(config: EngineConfig) -> Report:
+    """`config.model` may be empty."""
+    if config.nnodes > 1:
+        raise StartupError("jaxserve doctor checks one host. Run it on each, without --nnodes.")
+    report, hosts = Report(), Hosts(config)
+    machine.check_installation(report)
+    checkpoint, token_ids, device = None, None, None
+    if config.model:
+        with report.checking("prompt"):
+            checkpoint = find_checkpoint(config.model, config.revision, config.download_dir)
+            token_ids = prompt.check_prompt(report, config, checkpoint)
+    with report.checking("devices"):
+        device, mesh = open_devices(config, hosts)
+        if not machine.check_devices(report, mesh):
+            return report  # Whatever came next would wait behind the collective.
+    if device is None:
+        return report
+
+    setup = None
+    if checkpoint and token_ids:
+        with report.checking("model"):
+            setup = set_up(logits.for_one_request(config, len(token_ids)), checkpoint, hosts)
+    with report.checking("kernels"):
+        calls = kernels.served_calls(setup, config) if setup else kernels.typical_calls(config)
+        kernels.check_kernels(report, calls, device.backend, mesh.local_devices[0])
+    if setup and token_ids:
+        with report.checking("logits"):
+            logits.check_logits(report, setup, token_ids)
+    return report

@@ -1,0 +1,87 @@
+"""The start-up check's comparisons, each with its error and the kernel's speed."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.config import EngineConfig
+from jaxserve.doctor.report import Report, rounded
+from jaxserve.models.calls import (
+    AttentionCall,
+    Call,
+    ConvCall,
+    DeltaCall,
+    Fp8Call,
+    MoeCall,
+    RouteCall,
+    WriteCall,
+    calls_of,
+)
+from jaxserve.runner.kernel_check import Outcome, compare, remedy, tolerance
+from jaxserve.runner.probes import Noise, probe
+from jaxserve.runner.startup import Setup
+from pallas_kernels.backend import Backend
+
+_TIMING_SECONDS = 0.05
+
+
+def served_calls(setup: Setup, config: EngineConfig) -> list[Call]:
+    """At the length that `config` serves, which `setup` has cut short."""
+    length = config.max_model_len if isinstance(config.max_model_len, int) and config.max_model_len > 0 else None
+    return calls_of(
+        setup.model, config.block_size, length or setup.model.max_positions, drafts=setup.capacity.drafts > 0
+    )
+
+
+def typical_calls(config: EngineConfig) -> list[Call]:
+    """For want of a model: a quarter of Gemma 4 31B's sliding layers, and a quarter of Qwen3.5-35B-A3B's others."""
+    dtype = jnp.dtype({"auto": "bfloat16", "float": "float32"}.get(config.dtype, config.dtype))
+    return [
+        AttentionCall(dtype, 8, 4, 256, 16, window=1024, scale=1.0, max_length=8192),
+        MoeCall(dtype, 256, 8, 2048, 128, "silu", block=None, fp8=(False, False), elsewhere=0),
+        MoeCall(dtype, 256, 8, 2048, 128, "silu", block=(128, 128), fp8=(True, True), elsewhere=0),
+        DeltaCall(dtype, 2048, 8, 128, 128, drafts=True),
+        Fp8Call(dtype, 3072, 2048, (128, 128)),
+        WriteCall(dtype, 4, 256, 16),
+        RouteCall(dtype, 256, 8, renormalize=True),
+        ConvCall(dtype, 2048, 4, drafts=True),
+    ]
+
+
+def check_kernels(report: Report, calls: Sequence[Call], backend: Backend, device: jax.Device) -> None:
+    outcomes = compare(calls, backend, device)
+    for outcome in outcomes:
+        if not outcome.passed:
+            report.fail("kernels", f"{outcome.problem} {remedy(backend, outcome.call.operation, device)}")
+    report.sections["kernels"] = [
+        {
+            "operation": outcome.call.operation,
+            "kernel": outcome.kernel,
+            "tokens": outcome.form.tokens,
+            "ok": outcome.passed,
+            "error": rounded(outcome.error),
+            "tolerance": rounded(tolerance(outcome.call)),
+            "ms": rounded(_seconds(outcome, backend, device) * 1e3),
+            "sizes": f"{outcome.call.dtype} {outcome.call}",
+        }
+        for outcome in outcomes
+    ]
+
+
+def _seconds(outcome: Outcome, backend: Backend, device: jax.Device) -> float:
+    """For one call on the check's inputs, launch included. An interpreter's speed says nothing about a kernel."""
+    if backend.interpreted or not outcome.passed:
+        return math.nan
+    draw, kernel, _ = probe(outcome.call, outcome.form, backend)
+    inputs, run = jax.jit(lambda seed: draw(Noise(seed)))(jax.device_put(np.uint32(0), device)), jax.jit(kernel)
+    jax.block_until_ready(run(*inputs))
+    times: list[float] = []
+    while sum(times) < _TIMING_SECONDS:
+        started = time.perf_counter()
+        jax.block_until_ready(run(*inputs))
+        times.append(time.perf_counter() - started)
+    return min(times)

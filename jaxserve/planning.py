@@ -1,0 +1,146 @@
+"""`jaxserve plan`: how the server would divide a GPU's memory, from `config.json` alone."""
+
+import contextlib
+import dataclasses
+import math
+from typing import Any
+
+from flax import nnx
+
+from jaxserve.checkpoints.hub import find_checkpoint
+from jaxserve.config import EngineConfig
+from jaxserve.engine.pages import pages_at_peak
+from jaxserve.engine.plan import Capacity
+from jaxserve.errors import StartupError
+from jaxserve.gpus import GPUS
+from jaxserve.layers.linear import Embedding
+from jaxserve.layers.moe import Experts
+from jaxserve.layers.weight import Weight, part_shape, value
+from jaxserve.models.base import CausalLM
+from jaxserve.models.calls import RouteCall, calls_of
+from jaxserve.models.loading import weight_bytes
+from jaxserve.runner.device import Device, choose_backend, rounded_budget
+from jaxserve.runner.hosts import Hosts
+from jaxserve.runner.sizing import (
+    DoesNotFitError,
+    gib,
+    page_bytes,
+    plan_capacity,
+    state_bytes_per_slot,
+    workspace_bytes,
+)
+from jaxserve.runner.startup import check_quantization, describe_model
+
+_POOL_LABELS = {
+    "full_attention": "full-attention pages",
+    "sliding_attention": "sliding-window pages",
+    "recurrent_state": "recurrent state",
+    "snapshots": "recurrent snapshots",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Deployment:
+    """The fields are the keys of `--json`. Bytes are for each device. Those with a default are None unless it fits."""
+
+    gpu: str
+    devices: int
+    fits: bool
+    problem: str | None
+    decode_tokens_per_second_bound: int
+    budget_bytes: int
+    weight_bytes: int
+    workspace_bytes: int | None = None
+    pool_bytes: dict[str, int] | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    cache_tokens: int | None = None
+    full_length_requests: int | None = None
+
+    def as_text(self) -> str:
+        sizes = {"budget": self.budget_bytes, "weights": self.weight_bytes, "workspace": self.workspace_bytes}
+        sizes |= {_POOL_LABELS[name]: size for name, size in (self.pool_bytes or {}).items()}
+        lines = [f"{'Fits' if self.fits else 'Does not fit'} on {self.devices} x {GPUS[self.gpu].name}. On each:"]
+        lines += [f"  {label:22}{gib(size):>11}" for label, size in sizes.items() if size is not None]
+        if self.fits:
+            lines += [
+                f"The KV cache holds {self.cache_tokens:,} tokens.",
+                f"Requests at once: up to {self.max_num_seqs:,}, or {self.full_length_requests:,} at the full length "
+                f"of {self.max_model_len:,} tokens.",
+                f"One request decodes at most {self.decode_tokens_per_second_bound:,} tokens/s without drafts. That is "
+                "a bound from memory bandwidth, not a measurement.",
+            ]
+        return "\n".join(lines)
+
+
+def plan_deployment(config: EngineConfig, gpu: str) -> Deployment:
+    Hosts(config)  # It refuses a split that the hosts cannot share, and connects to nothing.
+    model_config = find_checkpoint(config.model, config.revision, config.download_dir).model_config(config.hf_overrides)
+    model, device = describe_model(config, model_config), describe_gpu(config, gpu)
+    check_quantization(config, model)
+    without_drafts = describe_model(dataclasses.replace(config, speculative_config={}), model_config)
+    bound = round(GPUS[gpu].gigabytes_per_second * 1e9 / _bytes_per_token(without_drafts))
+    fitting = Deployment(gpu, model.split.devices, True, None, bound, device.memory, weight_bytes(model))
+    try:
+        capacity = plan_capacity(config, model, device)
+    except DoesNotFitError as error:
+        return dataclasses.replace(fitting, fits=False, problem=f"{error}{_wider_split(config, model_config, device)}")
+    return dataclasses.replace(
+        fitting,
+        workspace_bytes=workspace_bytes(model, capacity, device),
+        pool_bytes=_pool_bytes(model, capacity),
+        max_model_len=capacity.max_model_len,
+        max_num_seqs=capacity.max_num_seqs,
+        cache_tokens=capacity.pools[0].num_pages * capacity.page_size,
+        full_length_requests=_full_length_requests(capacity),
+    )
+
+
+def describe_gpu(config: EngineConfig, gpu: str) -> Device:
+    """As `open_devices` would find it, with nothing else running there."""
+    card = GPUS[gpu]
+    memory = rounded_budget((card.gib << 30) * config.gpu_memory_utilization)
+    return Device(f"the {card.name}", True, memory, choose_backend(config.kernels, card.name, card.capability))
+
+
+def _wider_split(config: EngineConfig, model_config: dict[str, Any], device: Device) -> str:
+    """A sentence to append, if more of these GPUs would do."""
+    for size in (size for size in (2, 4, 8) if size > config.tensor_parallel_size):
+        with contextlib.suppress(StartupError):
+            wider = dataclasses.replace(config, tensor_parallel_size=size)
+            plan_capacity(wider, describe_model(wider, model_config), device)
+            return f" It fits with --tensor-parallel-size {size}."
+    return ""
+
+
+def _pool_bytes(model: CausalLM, capacity: Capacity) -> dict[str, int]:
+    sizes, per_page = dict.fromkeys(_POOL_LABELS, 0), page_bytes(model, capacity.page_size)
+    for pool in capacity.pools:
+        sizes["sliding_attention" if pool.window else "full_attention"] += pool.num_pages * per_page[pool.window]
+    sizes["recurrent_state"] = capacity.max_num_seqs * state_bytes_per_slot(model, capacity.drafts)
+    sizes["snapshots"] = (capacity.snapshots or 0) * state_bytes_per_slot(model)
+    return {name: size for name, size in sizes.items() if size}
+
+
+def _full_length_requests(capacity: Capacity) -> int:
+    """While they decode, when a sliding layer needs only its window."""
+    length, run = capacity.max_model_len, 1 + 2 * capacity.drafts
+    fitting = (pool.num_pages // pages_at_peak(length, pool.window, run, capacity.page_size) for pool in capacity.pools)
+    return min(capacity.max_num_seqs, *fitting)
+
+
+def _bytes_per_token(model: CausalLM) -> float:
+    """What a device must move to decode one token with a short context: the weights that it uses, and its state."""
+    head, unread = model.model.embed_tokens if model.lm_head is None else model.lm_head, 0.0
+    chosen = [call.top_k / call.experts for call in calls_of(model, 16, 16) if isinstance(call, RouteCall)]
+    for _, module in nnx.iter_graph(model):
+        if isinstance(module, Embedding) and module is not head:
+            unread += _part_bytes(module, model)
+        elif isinstance(module, Experts):
+            unread += _part_bytes(module, model) * (1 - min(chosen))
+    return weight_bytes(model) - unread + 2 * state_bytes_per_slot(model)
+
+
+def _part_bytes(module: nnx.Module, model: CausalLM) -> int:
+    weights = (node for _, node in nnx.iter_graph(module) if isinstance(node, Weight))
+    return sum(math.prod(part_shape(weight, model.split)) * value(weight).dtype.itemsize for weight in weights)

@@ -1,0 +1,223 @@
+"""Faults are planted in the interpreted Triton kernels, at published models' sizes and in bfloat16."""
+
+import dataclasses
+import importlib
+import inspect
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxserve import LLM, StartupError
+from jaxserve.models.calls import AttentionCall, ConvCall, DeltaCall, Fp8Call, MoeCall, RouteCall, WriteCall, calls_of
+from jaxserve.runner import device, kernel_check
+from jaxserve.runner.kernel_check import check_kernels, compare, error_program, forms_for, tolerance
+from jaxserve.runner.probes import Form
+from pallas_kernels.backend import Backend
+from tests.support.expected import check_cases, golden_cases
+from tests.support.gpu_programs import SETUPS
+from tests.support.no_device import abstract, gpu_mesh
+from tests.support.server import SMALL
+
+pytestmark = pytest.mark.triton
+slow, heavy = pytest.mark.slow, pytest.mark.heavy
+
+BF16, INTERPRET, BLOCK = jnp.dtype("bfloat16"), Backend("interpret"), (128, 128)
+SLIDING = AttentionCall(BF16, 4, 2, 256, 16, 1024, 1.0, 4096)  # an eighth of Gemma 4 31B; the rest are Qwen3.5-35B's
+FULL = AttentionCall(BF16, 16, 2, 256, 16, None, 1 / 16, 8192)
+LINEAR = Fp8Call(BF16, 1024, 2048, BLOCK)
+MIXTURE = MoeCall(BF16, 256, 8, 2048, 128, "silu", BLOCK, (True, True), 0)
+DELTA, CONV = DeltaCall(BF16, 2048, 8, 128, 128, drafts=True), ConvCall(BF16, 2048, 4, drafts=True)
+WRITE, ROUTE = WriteCall(BF16, 2, 256, 16), RouteCall(BF16, 256, 8, True)
+KERNELS = {
+    "attention": ("paged_attention", "paged_attention"),
+    "kv_write": ("kv_write", "write_kv"),
+    "moe": ("moe", "fused_moe"),
+    "route": ("moe", "route"),
+    **{name: (name, name) for name in ("fp8_linear", "causal_conv", "gated_delta")},
+}
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """`plant(operation, fault)` calls `fault(kernel, **arguments)` in the Triton kernel's place."""
+    monkeypatch.setattr(kernel_check, "_passed", {})
+
+    def put(operation, fault):
+        package, name = KERNELS[operation]
+        module = importlib.import_module(f"pallas_kernels.{package}.triton")
+        kernel = getattr(module, name)
+        bind = inspect.signature(kernel).bind
+        monkeypatch.setattr(module, name, lambda *args, **how: fault(kernel, **bind(*args, **how).arguments))
+
+    return put
+
+
+def power_of_two(scales):
+    return jnp.exp2(jnp.round(jnp.log2(scales)))
+
+
+def rounded_scales(kernel, scales, **rest):
+    return kernel(scales=power_of_two(scales), **rest)
+
+
+def rounded_expert_scales(kernel, down, **rest):
+    return kernel(down=down._replace(scales=power_of_two(down.scales)), **rest)
+
+
+def window_too_long(kernel, window, **rest):
+    return kernel(window=window + 1, **rest)
+
+
+def window_too_short(kernel, window, **rest):
+    return kernel(window=window - 1, **rest)
+
+
+def dropped_page(kernel, page_table, batch, **rest):
+    """Only a long sequence that decodes loses a page, from its middle."""
+    row = batch.table_rows[0]
+    table = page_table.at[row, 9:-1].set(page_table[row, 10:])
+    return kernel(page_table=table, batch=batch._replace(kv_lengths=batch.kv_lengths.at[0].add(-16)), **rest)
+
+
+def page_read_twice(kernel, page_table, batch, **rest):
+    row = batch.table_rows[0]
+    return kernel(page_table=page_table.at[row, 40].set(page_table[row, 39]), batch=batch, **rest)
+
+
+def one_nan(kernel, **arguments):
+    out = kernel(**arguments)
+    return out.at[(2,) * out.ndim].set(jnp.nan)
+
+
+def drafts_kept(kernel, tentative, **rest):
+    return kernel(tentative=None, **rest)
+
+
+def state_forgotten(kernel, state, **rest):
+    return kernel(state=state.at[-1].set(0), **rest)
+
+
+def write_skipped(kernel, slots, **rest):
+    return kernel(slots=slots.at[5].set(-1), **rest)
+
+
+def not_renormalised(kernel, renormalize, **rest):
+    return kernel(renormalize=False, **rest)
+
+
+def raises(kernel, **arguments):
+    raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize(
+    ("call", "fault"),
+    [
+        (LINEAR, rounded_scales),
+        (SLIDING, window_too_long),
+        (FULL, dropped_page),
+        (LINEAR, one_nan),
+        pytest.param(MIXTURE, rounded_expert_scales, marks=slow),
+        pytest.param(SLIDING, window_too_short, marks=slow),
+        pytest.param(SLIDING, page_read_twice, marks=slow),
+        pytest.param(DELTA, drafts_kept, marks=slow),
+        pytest.param(CONV, state_forgotten, marks=slow),
+        pytest.param(WRITE, write_skipped, marks=slow),
+        pytest.param(ROUTE, not_renormalised, marks=slow),
+    ],
+)
+def test_a_planted_fault_is_far_beyond_the_tolerance(plant, call, fault):
+    plant(call.operation, fault)
+    for outcome in compare([call], INTERPRET, jax.devices()[0]):
+        assert (outcome.passed, outcome.raised) == (False, None)
+        assert outcome.error > 3 * tolerance(call)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param("bfloat16", marks=slow), *(pytest.param(name, marks=heavy) for name in ("float16", "float32"))],
+)
+def test_honest_rounding_is_far_within_it(dtype):
+    calls = [dataclasses.replace(call, dtype=jnp.dtype(dtype)) for call in (SLIDING, LINEAR, MIXTURE, DELTA, CONV)]
+    for outcome in compare(calls, INTERPRET, jax.devices()[0]):
+        assert outcome.error <= tolerance(outcome.call) / 3, outcome
+
+
+def test_a_named_kernel_that_fails_stops_start_up(plant, seeded):
+    plant("attention", raises)
+    with pytest.raises(StartupError, match=r"triton kernel for attention raised .*no kernel image.* Use --kernels xla"):
+        LLM(seeded("llama"), kernels="interpret", **SMALL)
+
+
+@slow
+def test_auto_replaces_it_loudly_and_gives_the_right_tokens(plant, seeded, log, monkeypatch):
+    plant("attention", one_nan)
+    monkeypatch.setattr(device, "choose_backend", lambda kernels: INTERPRET)  # as auto chooses Triton on a GPU
+    with log.at_level("INFO", "jaxserve"):
+        llm = LLM(seeded("llama"), **SMALL)
+    assert any("attention gives NaN" in record.message for record in log.records if record.levelname == "WARNING")
+    assert "attention=xla kv_write=triton" in log.text
+    check_cases(llm, golden_cases("llama")[:1], ignore_eos=True)
+    assert llm._local.engine.limits.replaced_kernels == ("attention",)
+
+
+def test_a_kernel_that_fails_on_another_host_is_replaced_here_too(log):
+    rounds = iter([{"route": "It is wrong."}, {}])
+    backend = check_kernels(
+        [ROUTE], INTERPRET, jax.devices()[0], may_replace=True, gather=lambda own: [own, next(rounds)]
+    )
+    assert backend == INTERPRET.replacing("route", "xla")
+    assert "On host 1: It is wrong." in log.text
+
+
+def test_start_up_stops_when_no_kernel_is_left(plant, monkeypatch):
+    plant("fp8_linear", raises)
+    monkeypatch.setattr("pallas_kernels.fp8_linear.xla.fp8_product", lambda x, weight, *_: jnp.zeros((len(x), 1024)))
+    with pytest.raises(StartupError, match=r"xla kernel for fp8_linear differs .* No other kernel"):
+        check_kernels([LINEAR], INTERPRET, jax.devices()[0], may_replace=True)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [("B", {}), ("C", {"tensor_parallel_size": 8}), ("C", {"tensor_parallel_size": 4, "enable_expert_parallel": True})],
+)
+def test_the_check_calls_each_kernel_as_the_model_does(plant, shared_models, name, split):
+    """All but the counts of pages and of sequences agree, in a step of each size."""
+    setup, seen = SETUPS[name]._replace(options=SETUPS[name].options | split), set()
+
+    def record(kernel, batch=None, **arguments):
+        def essence(name, leaf):
+            if not hasattr(leaf, "shape"):
+                return leaf
+            return leaf.shape[name in ("pool", "page_table", "state", "tentative") :], leaf.dtype
+
+        described = {
+            name: jax.tree.map(lambda leaf, name=name: essence(name, leaf), x) for name, x in arguments.items()
+        }
+        seen.add((kernel.__name__, repr(described)))
+        return kernel(**arguments, **{"batch": batch} if batch else {})
+
+    for operation in KERNELS:
+        plant(operation, record)
+    model, capacity, programs = setup.programs(shared_models, setup.period)
+    programs.forward.whole.trace(16)
+    if capacity.drafts:
+        programs.propose.trace(16)
+    served, seen = seen, set()
+    for call in calls_of(model, capacity.page_size, capacity.max_model_len, drafts=capacity.drafts > 0):
+        error_program(call, Form(16), setup.device.backend).trace(jnp.uint32(0))
+    assert served == seen
+    assert len(served) >= 4
+
+
+@heavy
+@pytest.mark.parametrize("name", SETUPS)
+def test_the_check_compiles_for_each_setups_gpu_and_needs_little_memory(shared_models, name):
+    setup = SETUPS[name]
+    (model, capacity, _), backend = setup.programs(shared_models, setup.period), setup.device.backend
+    seed = abstract(gpu_mesh(backend.capability, cuda=setup.cuda), (), jnp.uint32)
+    for call in calls_of(model, capacity.page_size, capacity.max_model_len, drafts=capacity.drafts > 0):
+        for form in forms_for(call, backend, is_gpu=True):
+            memory = error_program(call, form, backend).lower(seed).compile().memory_analysis()
+            assert memory.temp_size_in_bytes < 3 << 29

@@ -45,33 +45,37 @@ class Scheduler:
         return step.finish(self.prefixes.save(step.at_stops)) if step.rows else None
 
     def _continue_running(self, step: Step) -> None:
-        decoding = 0  # Those still to come keep their share, so that a long prompt never makes a stream skip a step.
+        streams = 0
         for sequence in self.running:
             self.prefixes.publish(sequence)
-            decoding += sequence.decoding
+            streams += sequence.decoding
+        # Drafts leave half of what is spare to prompts, and a prompt leaves each stream after it its share.
+        has_prompts = streams < len(self.running) or bool(self.waiting and self.free_slots)
+        share = 1 + min(self.capacity.drafts, max(step.budget - streams, 0) // (1 + has_prompts) // max(streams, 1))
         for sequence in self.running:  # Preemption shortens the list from its end.
-            decoding -= sequence.decoding
             if sequence.decoding:
+                streams -= 1
                 # An n-gram is seldom found right after none was, and a place for drafts costs as much empty as full.
-                wanted = min(sequence.unplanned, 1 if sequence.drafts == [] else 1 + self.capacity.drafts)
-                count = min(wanted, step.budget, max(step.budget - decoding, 1))
+                wanted = min(sequence.unplanned, 1 if sequence.drafts == [] else share)
             else:
-                spare = max(step.budget - decoding * (1 + self.capacity.drafts), 1)
-                count = min(self._next_chunk(sequence), step.budget, spare)
-            if count > 0 and self._make_room(sequence, count):
+                wanted = min(self._next_chunk(sequence), max(step.budget - streams * share, 1))
+            if (count := min(wanted, step.budget)) > 0 and self._make_room(sequence, count):
                 self._compute(sequence, count, ON_DEVICE, step)
 
     def _admit_waiting(self, step: Step) -> None:
         at = 0
         while at < len(self.waiting) and self.free_slots and step.budget:
             sequence = self.waiting[at]
+            if not self._has_pages(sequence):  # It lacked them before, and searching a long prompt takes milliseconds.
+                break
             if (hit := self.prefixes.find(sequence)) is None:
                 at += 1
-            elif self._could_finish_prefill(sequence, hit):
-                self._admit(self.waiting.pop(at), hit, step)
-                self._compute(sequence, min(self._next_chunk(sequence), step.budget), sequence.computed, step)
-            else:
+                continue
+            sequence.pages_wanted = [self._pages_to_finish_prefill(sequence, hit, pool) for pool in self.pools]
+            if not self._has_pages(sequence):
                 break
+            self._admit(self.waiting.pop(at), hit, step)
+            self._compute(sequence, min(self._next_chunk(sequence), step.budget), sequence.computed, step)
 
     def _next_chunk(self, sequence: Sequence) -> int:
         return (self.prefixes.next_stop(sequence) or len(sequence.tokens)) - sequence.computed
@@ -94,20 +98,24 @@ class Scheduler:
                     return False
         return True
 
-    def _could_finish_prefill(self, sequence: Sequence, hit: Hit) -> bool:
+    def _has_pages(self, sequence: Sequence) -> bool:
+        return all(wanted <= pool.available for wanted, pool in zip(sequence.pages_wanted, self.pools, strict=False))
+
+    def _pages_to_finish_prefill(self, sequence: Sequence, hit: Hit, pool: PagePool) -> int:
         """Starting a prompt that has no room to end would only get it preempted, over and over."""
         chunk, page_size = self.capacity.max_num_batched_tokens, self.capacity.page_size
-        for pool in self.pools:
-            needed = pages_at_peak(self._reach(len(sequence.tokens)), pool.layout.window, chunk, page_size)
-            if pool.layout.window is None:
-                needed -= sum(pool.holders[pool.by_key[key]] > 0 for key in sequence.keys[: hit.pages])
-            if needed > pool.available:
-                return False
-        return True
+        reach, shared = (
+            self._reach(len(sequence.tokens)),
+            sequence.keys[pool.first_visible(hit.pages * page_size) : hit.pages],
+        )
+        idle = sum(pool.holders[pool.by_key[key]] == 0 for key in shared)
+        return min(
+            -(-reach // page_size) - hit.pages + idle, pages_at_peak(reach, pool.layout.window, chunk, page_size)
+        )
 
     def _admit(self, sequence: Sequence, hit: Hit, step: Step) -> None:
         bisect.insort(self.running, sequence, key=_rank)
-        sequence.slot = self.free_slots.pop()
+        sequence.slot, sequence.pages_wanted = self.free_slots.pop(), []
         snapshot = self.prefixes.attach(sequence, hit)
         if sequence.first_admission is None:
             sequence.first_admission = sequence.computed, time.monotonic() - sequence.arrived

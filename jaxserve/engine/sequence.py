@@ -24,6 +24,7 @@ class Sequence:
 
         self.slot: int | None = None
         self.holdings = [Holding() for _ in range(num_pools)]
+        self.pages_wanted: list[int] = []  # of each pool, when it was last turned away
         self.computed = 0  # tokens that are in the cache once the steps in flight have run, if every draft is accepted
         self.in_flight = 0  # how many of those steps sample for it
         self.unverified = 0  # the drafts in them

@@ -53,18 +53,21 @@ class Hosts:
         connections = {0: self._connect()} if self.rank else self._accept()
         self._peers = [_Peer(rank, connection) for rank, connection in sorted(connections.items())]
         self.agree({"--nnodes": self.count, "--tensor-parallel-size": local_devices * self.count})
-        with socket.create_server((self._master, 0)) if self.rank == 0 else socket.socket() as probe:
+        with self._listen(0) if self.rank == 0 else socket.socket() as probe:
             own_port = probe.getsockname()[1]
-        coordinator = f"{self._master}:{self.gather(own_port)[0]}"
+        port = self.gather(own_port)[0]
+        if jax.config.jax_platforms != "cpu":
+            # Only host 0 writes the cache. On a hit it would skip the autotuning that the others wait to share.
+            jax.config.update("jax_enable_compilation_cache", False)
         jax.config.update("jax_num_cpu_devices", local_devices)
         jax.distributed.initialize(
-            coordinator,
+            _with_port(self._master, port),
             self.count,
             self.rank,
             local_device_ids=list(range(local_devices)),
             heartbeat_timeout_seconds=_SILENCE_SECONDS,
             shutdown_timeout_seconds=_GRACE_SECONDS,
-            coordinator_bind_address=coordinator,
+            coordinator_bind_address=_with_port(listening_address(self._master), port),
         )
         atexit.register(os._exit, 1)  # A host only ever fails or is killed, and JAX's farewell would then abort.
 
@@ -99,11 +102,15 @@ class Hosts:
             wait()
             wait = runner.sample(plan, self._peers[0].receive(dict[int, Constraint]))
 
+    def _listen(self, port: int) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self._master else socket.AF_INET
+        return socket.create_server((listening_address(self._master), port), family=family)
+
     def _accept(self) -> dict[int, socket.socket]:
         connections: dict[int, socket.socket] = {}
         logger.info("Waiting on %s:%d for the other hosts.", *self._address)
         try:
-            listener = socket.create_server(self._address)
+            listener = self._listen(self._address[1])
         except OSError as error:
             raise StartupError(f"Host 0 cannot listen on {self._flags}: {error}.") from None
         deadline = time.monotonic() + _MEETING_SECONDS
@@ -192,6 +199,17 @@ class _Peer:
             self._inbox.put(None)
             time.sleep(_GRACE_SECONDS)
             os._exit(1)
+
+
+def listening_address(master: str) -> str:
+    """The others may know host 0 by a name or an address that is not one of its own, as behind a Kubernetes service."""
+    if master in ("localhost", "::1") or master.startswith("127."):
+        return master
+    return "::" if ":" in master else "0.0.0.0"
+
+
+def _with_port(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
 def _greeted_rank(connection: socket.socket) -> int | None:

@@ -80,7 +80,7 @@ class Programs:
         tables = array(vocab), array(vocab, dtype=jnp.float32)
         self.install = Program(sampling.install, (1,), lambda _: (sampler, array(), *tables), updates=True)
         self.forbid = Program(sampling.forbid, by_rows, lambda n: (logits(n), bits(n)))
-        self.adjust = Program(sampling.adjust, by_rows, lambda n: (logits(n), rows(n), sampler, bits(n), ints(n)))
+        self.adjust = Program(sampling.adjust, by_rows, lambda n: (logits(n), rows(n), sampler, ints(n)))
         self.keep_top_k, self.keep_top_p = (
             Program(functools.partial(stage, bits_per_pass=bits_per_pass), by_rows, lambda n: (logits(n), rows(n)))
             for stage in (sampling.keep_top_k, sampling.keep_top_p)

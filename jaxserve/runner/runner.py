@@ -68,8 +68,13 @@ class DeviceRunner:
         if any(constraint.allowed is not None for constraint in constraints.values()):
             logits = programs.forbid[size](logits, self._outside_grammars(constraints, len(raw)))
         reported = logits
-        if asked["adjusts"].any() or any(each.banned or each.forced is not None for each in constraints.values()):
-            logits = programs.adjust[size](logits, rows, self._sampler, *self._banned_and_forced(constraints, len(raw)))
+        forced = {row: each.forced for row, each in constraints.items() if each.forced is not None}
+        if asked["adjusts"].any() or forced:
+            by_row = np.full(len(raw), -1, np.int32)
+            by_row[list(forced)] = list(forced.values())
+            logits = programs.adjust[size](logits, rows, self._sampler, by_row)
+        if bans := {row: each.banned for row, each in constraints.items() if each.banned and row not in forced}:
+            logits = programs.forbid[size](logits, self._banned(bans, len(raw)))
         if asked["top_k"].any():
             logits = programs.keep_top_k[size](logits, rows)
         if (asked["top_p"] < 1).any():
@@ -145,14 +150,12 @@ class DeviceRunner:
                 forbidden[row] = ~constraint.allowed[: forbidden.shape[1]]
         return forbidden
 
-    def _banned_and_forced(self, constraints: Mapping[int, Constraint], rows: int) -> tuple[np.ndarray, np.ndarray]:
-        banned, forced = np.zeros((rows, -(-self.vocab_size // 8)), np.uint8), np.full(rows, -1, np.int32)
-        for row, constraint in constraints.items():
-            for token in constraint.banned:
+    def _banned(self, bans: Mapping[int, tuple[int, ...]], rows: int) -> np.ndarray:
+        banned = np.zeros((rows, -(-self.vocab_size // 8)), np.uint8)
+        for row, tokens in bans.items():
+            for token in tokens:
                 banned[row, token >> 3] |= 1 << (token & 7)
-            if constraint.forced is not None:
-                forced[row] = constraint.forced
-        return banned, forced
+        return banned
 
     def _score_prompts(self, forwarded: Forwarded, to_score: np.ndarray) -> list[tuple[jax.Array, ...]]:
         """Only the requested logprobs leave the device, and never a position's logits."""

@@ -39,8 +39,8 @@ def forbid(logits: jax.Array, forbidden: jax.Array) -> jax.Array:
     return jnp.where(jnp.unpackbits(forbidden, axis=1, count=logits.shape[1], bitorder="little") != 0, -jnp.inf, logits)
 
 
-def adjust(logits: jax.Array, rows: Rows, state: SamplerState, banned: jax.Array, forced: jax.Array) -> jax.Array:
-    """Biases, penalties and bans. A row whose `forced` [S] is a token, not -1, gets that token regardless."""
+def adjust(logits: jax.Array, rows: Rows, state: SamplerState, forced: jax.Array) -> jax.Array:
+    """Biases and penalties. A row whose `forced` [S] is a token, not -1, gets that token regardless."""
     slots, adjusts = rows.column("slot"), _per_row(rows, "adjusts") != 0
     seen, width = state.seen[slots], state.upcoming.shape[1]
     for draft in range(1, width):
@@ -53,7 +53,7 @@ def adjust(logits: jax.Array, rows: Rows, state: SamplerState, banned: jax.Array
     logits = jnp.clip(jnp.where(logits > 0, logits / penalty, logits * penalty), -_LARGEST_LOGIT, _LARGEST_LOGIT)
     counts = seen >> 1
     logits -= _per_row(rows, "frequency_penalty") * counts + _per_row(rows, "presence_penalty") * (counts > 0)
-    logits = forbid(jnp.where(is_masked, -jnp.inf, logits), banned)
+    logits = jnp.where(is_masked, -jnp.inf, logits)
     only_forced = jnp.where(jnp.arange(logits.shape[1]) == forced[:, None], 0, -jnp.inf)
     return jnp.where(forced[:, None] >= 0, only_forced, logits)
 

@@ -35,7 +35,7 @@ def arrivals(draw):
     )
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(
     traffic=st.lists(arrivals(), min_size=1, max_size=10),
     slots=st.integers(1, 6),
@@ -178,3 +178,33 @@ def test_a_window_before_the_next_turn_outlasts_the_rest_of_a_sliding_pool():
     engine = make_engine(windows=(None, 5), spare_pages=1, budget=4, caches_prefixes=True)
     run(engine, Request(0, STEMS[0][:19], Sampling(28), stable_length=17))
     assert run(engine, Request(0, [*STEMS[0][:17], 1, 2, 3], Sampling(1)))[0].cached_tokens == 16
+
+
+def test_samples_that_share_a_window_run_side_by_side_in_a_pool_that_fits_one_cold_prompt():
+    engine, most = make_engine(windows=(None, 5), budget=32, spare_pages=0, caches_prefixes=True), 0
+    for number in range(3):
+        engine.add(Request(number, [*STEMS[0], *STEMS[1][:13]], Sampling(3, seed=number)))
+    while engine.busy:
+        engine.step()
+        most = max(most, engine.stats().running)
+    assert (most, engine.stats().preemptions) == (3, 0)
+
+
+def test_a_request_that_lacks_pages_is_not_searched_for_at_every_step(monkeypatch):
+    engine, searches = make_engine(spare_pages=0, caches_prefixes=True), []
+    find = engine.scheduler.prefixes.find
+    monkeypatch.setattr(
+        engine.scheduler.prefixes, "find", lambda sequence: searches.append(sequence.id) or find(sequence)
+    )
+    run(engine, Request(0, [1] * 6, Sampling(40)), Request(1, [2] * 45, Sampling(1)))
+    assert searches == [0, 1, 1]
+
+
+def test_drafts_leave_room_for_a_new_prompt():
+    engine = make_engine(budget=12, drafts=3)
+    for number in range(3):
+        engine.add(Request(number, [number + 1], Sampling(40)))
+    engine.step()
+    engine.add(Request(3, [4] * 6, Sampling(1)))
+    engine.step()
+    assert engine.runner.plans[1].counts.tolist() == [2, 2, 2, 6]

@@ -84,10 +84,11 @@ def test_bias_comes_before_repetition_and_repetition_before_frequency():
     for slot in (0, 1):  # The second slot holds an earlier request's tables.
         state, _ = sampling.install(state, slot, 2 * in_output + in_prompt, bias)
     rows = rows_of(Sampling(1, repetition_penalty=2, frequency_penalty=0.25, presence_penalty=1), Sampling(1))
-    adjusted = sampling.adjust(logits, rows, state, np.array([[1 << 6], [0]], np.uint8), np.array([-1, -1]))
+    adjusted = sampling.adjust(logits, rows, state, np.array([-1, -1]))
+    adjusted = sampling.forbid(adjusted, np.array([[1 << 6], [0]], np.uint8))
     np.testing.assert_array_equal(adjusted[0], [0.5, -2, -1.25, -0.75, 3, -np.inf, -np.inf, 1])
     np.testing.assert_array_equal(adjusted[1], logits[1])
-    forced = sampling.adjust(logits, rows, state, np.zeros((2, 1), np.uint8), np.array([5, -1]))
+    forced = sampling.adjust(logits, rows, state, np.array([5, -1]))
     assert np.flatnonzero(np.isfinite(forced[0])).tolist() == [5]
 
 

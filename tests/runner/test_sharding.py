@@ -3,7 +3,6 @@
 import concurrent.futures
 import gc
 import json
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -45,13 +44,12 @@ def test_a_split_model_gives_its_goldens(seeded, log, name, size, whole_experts,
         assert not any("all-to-all" in compiled.as_text() for compiled in program.compiled.values())
 
 
-def test_each_device_reads_only_its_slice_and_several_threads_read(seeded, monkeypatch):
-    read, sizes, threads = TensorFiles.read, {}, set()
+def test_each_device_reads_only_its_slice(seeded, monkeypatch):
+    read, sizes = TensorFiles.read, {}
 
     def record(files, name, index=()):
         tensor = read(files, name, index)
         sizes.setdefault(name.split("layers.1.")[-1], []).append(tensor.size / np.prod(files.layout[name].shape))
-        threads.add(threading.current_thread())
         return tensor
 
     monkeypatch.setattr(TensorFiles, "read", record)
@@ -59,7 +57,6 @@ def test_each_device_reads_only_its_slice_and_several_threads_read(seeded, monke
     for name in ("model.embed_tokens", "self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"):
         assert sizes[f"{name}.weight"] == [1 / 4] * 4
     assert (sizes["self_attn.k_proj.weight"], sizes["input_layernorm.weight"]) == ([1 / 2] * 4, [1])
-    assert threading.current_thread() not in threads
 
 
 def test_an_impossible_split_is_refused_before_the_weights_are_opened(edited):

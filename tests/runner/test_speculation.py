@@ -185,6 +185,19 @@ def test_a_grammar_begins_within_the_step_that_ends_the_thought(shared_models): 
         assert max(accepted for _, accepted in engine.runner.steps) == (2 if ahead[2] == brace else 3)
 
 
+def test_a_grammar_gives_the_same_reply_with_drafts_as_without(hybrid, seeded):
+    grammar = StructuredOutputsParams(regex="(ab|abc|ba){12}!")
+    params = [SamplingParams(seed=seed, max_tokens=60, structured_outputs=grammar) for seed in range(4)]
+    accepted = sum(hybrid._local.engine.stats().accepted_by_position)
+    drafted, plain = (
+        [result.outputs[0].text for result in llm.generate([{"prompt_token_ids": [7]}] * 4, params, use_tqdm=False)]
+        for llm in (hybrid, LLM(seeded("qwen3_5"), **SMALL))
+    )
+    assert drafted == plain
+    assert all(text.endswith("!") for text in plain)
+    assert sum(hybrid._local.engine.stats().accepted_by_position) > accepted
+
+
 def test_a_stop_string_in_the_middle_of_accepted_drafts_cuts_there(hybrid):
     engine, prompt = hybrid._local.engine, {"prompt_token_ids": random_tokens(9, 5)}
     letters = hybrid.get_tokenizer().convert_tokens_to_ids(list("abcdefgh"))

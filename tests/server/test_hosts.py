@@ -5,13 +5,15 @@ import socket
 import subprocess
 import time
 
+import psutil
 import pytest
 
 from jaxserve import LLM, StartupError
+from jaxserve.runner.hosts import listening_address
 from tests.support.expected import TOLERANCE, golden_cases
 from tests.support.server import JAXSERVE, SMALL, as_flags, running_server
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 NAME = "qwen3_5"
 
 
@@ -31,6 +33,7 @@ def second_host(folder, flags, log_file):
             process.kill()
 
 
+@slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_two_hosts_give_one_hosts_tokens_and_stop_together(seeded, tmp_path, victim):
     flags = host_flags()
@@ -58,6 +61,26 @@ def test_two_hosts_give_one_hosts_tokens_and_stop_together(seeded, tmp_path, vic
         assert f"Host {victim} has stopped" in survivor_log.read_text()
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_host_that_goes_silent_ends_the_other(seeded, tmp_path, victim):
+    flags = host_flags()
+    with second_host(seeded(NAME), flags, tmp_path / "log") as follower, running_server(seeded(NAME), *flags) as server:
+        server.post("/v1/completions", prompt="a", max_tokens=2)
+        frozen = psutil.Process(follower.pid) if victim else psutil.Process(server.process.pid).children()[0]
+        frozen.suspend()
+        try:
+            assert (server.process if victim else follower).wait(60) != 0
+        finally:
+            frozen.kill()
+
+
+def test_host_0_listens_beyond_loopback_only_when_it_is_named_so():
+    masters = ["127.0.0.1", "localhost", "::1", "10.0.0.1", "node-0.svc", "fd00::1"]
+    assert list(map(listening_address, masters)) == [*masters[:3], "0.0.0.0", "0.0.0.0", "::"]
+
+
+@slow
 def test_hosts_with_different_models_refuse_to_start(seeded, edited, tmp_path):
     flags, other = host_flags(), edited("llama", config={"rms_norm_eps": 0.1})
     with second_host(other, flags, tmp_path / "log") as follower:

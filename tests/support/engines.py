@@ -59,7 +59,7 @@ def check_accounts(scheduler):
         for number, pool in enumerate(scheduler.pools)
     ]
     for shelf, held in shelves + [(scheduler.prefixes.snapshots, [])] * bool(scheduler.capacity.snapshots):
-        assert shelf.holders == [held.count(place) for place in range(len(shelf.holders))]
+        assert {place: count for place, count in enumerate(shelf.holders) if count} == collections.Counter(held)
         assert sorted([*set(held), *shelf.idle, *shelf.empty]) == list(range(len(shelf.holders)))
         assert set(shelf.idle) <= set(shelf.by_key.values()) <= {*held, *shelf.idle}
 

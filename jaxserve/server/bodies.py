@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -83,12 +84,13 @@ class Strict(pydantic.BaseModel):
 
 class Body(Strict):
     tolerated: ClassVar[dict[str, Any]] = _METADATA
+    most_json_values: ClassVar[float] = limits.JSON_VALUES  # A body with lists of token ids lifts this.
 
     model: str | None = None
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
-        limits.check_json_shape(raw)
+        limits.check_json_shape(raw, cls.most_json_values)
         try:
             given = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
@@ -139,6 +141,7 @@ class GenerationBody(Body):
     """`SamplingParams` checks the sampling fields, so that HTTP and the library refuse the same things."""
 
     tolerated: ClassVar[dict[str, Any]] = _METADATA | _NOT_SUPPORTED
+    most_json_values: ClassVar[float] = math.inf
 
     n: Any = described(integer(1))
     temperature: Any = described(number(0, 2))
@@ -271,9 +274,15 @@ class CompletionBody(GenerationBody):
 
 
 class TokenizeBody(Body, ConversationFields):
+    model_config = pydantic.ConfigDict(
+        json_schema_extra={"anyOf": [{"required": ["messages"]}, {"required": ["prompt"]}]}
+    )
+
     prompt: str | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
+    most_json_values: ClassVar[float] = math.inf
+
     tokens: Annotated[list[int], pydantic.FailFast(), pydantic.Field(max_length=limits.TOKEN_IDS)]

@@ -8,6 +8,7 @@ from jaxserve.errors import RequestError
 BODY_BYTES = 32 << 20
 JSON_DEPTH = 128
 JSON_CONTAINERS = 1 << 20  # arrays and objects
+JSON_VALUES = 1 << 18  # in a body that pydantic checks throughout, and would list every mistake of
 MESSAGES = 16384
 TOOLS = 1024
 TEXT_CHARACTERS = 1 << 23  # of one prompt; tokenising takes some hundred bytes for each
@@ -16,7 +17,7 @@ CHOICES = 16384
 TOKEN_IDS = 1 << 23  # over all choices; see `token_ids_in`
 GRAMMAR_CHARACTERS = 1 << 26  # over all prompts
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def check_count(count: int, most: int, param: str, unit: str) -> None:
@@ -24,13 +25,16 @@ def check_count(count: int, most: int, param: str, unit: str) -> None:
         raise RequestError(f"{param} may have at most {most} {unit}, not {count}.", param)
 
 
-def check_json_shape(raw: bytes) -> None:
+def check_json_shape(raw: bytes, most_values: float) -> None:
     """Before parsing, which holds the GIL and can take twenty times the text's size in memory."""
-    if raw.count(b"[") + raw.count(b"{") <= JSON_DEPTH:
+    if raw.count(b"[") + raw.count(b"{") <= JSON_DEPTH and raw.count(b",") < most_values:
         return
     marks = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     is_quote = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+    marks = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+    brackets = marks[marks != ord(",")]
+    if len(marks) - len(brackets) >= most_values:
+        raise RequestError(f"The request's JSON may hold at most {most_values} values.")
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     if np.count_nonzero(opens) > JSON_CONTAINERS:
         raise RequestError(f"The request's JSON may hold at most {JSON_CONTAINERS} arrays and objects.")

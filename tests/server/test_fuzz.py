@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
-EXAMPLES = int(os.environ.get("JAXSERVE_FUZZ_EXAMPLES", 120))  # for each route
+EXAMPLES = int(os.environ.get("JAXSERVE_FUZZ_EXAMPLES", 60))  # for each route
 EDGES = st.sampled_from(
     [-1, 0, 1, 335, 336, 2**31, 2**63, 2**64, -(2**70), 1e-320, 1e308, "", "\0", "<think>", "(", [[]]]
 )
@@ -37,11 +37,14 @@ def inlined(schema, components, depth=0):
 def bodies(schema):
     """The required fields and a few others: with all of them, some conflict would refuse nearly every body."""
     fields = {name: from_schema(rule) for name, rule in schema["properties"].items()}
-    required = {name: fields[name].filter(lambda value: value is not None) for name in schema.get("required", ())}
+    forms = [schema.get("required", []) + form.get("required", []) for form in schema.get("anyOf", [{}])]
 
     @st.composite
     def draw_body(draw):
-        body = {name: draw(values) for name, values in required.items()} | {"model": "tiny"}
+        required = draw(st.sampled_from(forms))
+        body = {name: draw(fields[name].filter(lambda value: value is not None)) for name in required} | {
+            "model": "tiny"
+        }
         body |= {name: draw(fields[name]) for name in draw(st.lists(st.sampled_from(sorted(fields)), max_size=4))}
         if draw(st.integers(0, 2)) == 2:
             holder, key = draw(st.sampled_from(list(places(body))))

@@ -25,10 +25,12 @@ def nested(depth, inner=0):
 PAST_A_LIMIT = {
     "nesting": (CHAT, lambda: {"metadata": nested(128)}, 128),
     "containers": (CHAT, lambda: {"metadata": [[]] * 2**20}, 2**20),
+    "values": ("/v1/messages", lambda: {"messages": [1] * 2**18, "max_tokens": 1}, 2**18),
     "messages": (CHAT, lambda: {"messages": HELLO * 16385}, 16384),
     "tools": (CHAT, lambda: {"tools": [TOOL] * 1025}, 1024),
     "schema": (CHAT, lambda: {"guided_json": {"description": "a" * 2**20}}, 2**20),
     "pattern": (CHAT, lambda: {"guided_regex": "a" * (2**20 + 1)}, 2**20),
+    "GBNF": (CHAT, lambda: {"guided_grammar": "\n" * 10**6 + 'a ::= "a"\n' * 100}, 2**26),
     "stop strings": (CHAT, lambda: {"stop": ["a"] * 257}, 256),
     "a stop string": (CHAT, lambda: {"stop": "a" * 1025}, 1024),
     "bad words": (CHAT, lambda: {"bad_words": ["a"] * 1025}, 1024),
@@ -82,14 +84,14 @@ def test_an_outlandish_value_gets_a_short_400(server, fields):
     assert (response.status_code, len(response.content) < 5000) == (400, True)
 
 
-@given(st.lists(st.text('[]{}"\\a'), max_size=4), st.integers(125, 130))
+@given(st.lists(st.text('[]{},"\\a'), max_size=4), st.integers(125, 130))
 def test_brackets_inside_strings_are_not_nesting(texts, depth):
-    raw = json.dumps([*texts, "[" * 200, nested(depth - 1, texts[0] if texts else 0), *texts]).encode()
+    raw = json.dumps([*texts, "[," * 200, nested(depth - 1, texts[0] if texts else 0), *texts]).encode()
     if depth > limits.JSON_DEPTH:
         with pytest.raises(RequestError, match="nested"):
-            limits.check_json_shape(raw)
+            limits.check_json_shape(raw, 20)
     else:
-        limits.check_json_shape(raw)
+        limits.check_json_shape(raw, 20)
 
 
 @pytest.mark.slow

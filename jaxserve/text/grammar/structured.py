@@ -1,7 +1,9 @@
 """`StructuredOutputsParams`: the shape that an answer must have."""
 
 import dataclasses
+import functools
 import json as json_module
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from jaxserve.errors import RequestError
 from jaxserve.text.grammar.guide import LONGEST_GRAMMAR
 
 PARAM = "structured_outputs"
+_MOST_GBNF_WORK = 1 << 26  # rules times characters: the converter may walk the whole text once for each rule
 # Bounded, because a small model that may write whitespace for ever often does.
 _WHITESPACE = r"[ \t\r\n]{1,64}"
 
@@ -47,9 +50,7 @@ class StructuredOutputsParams:
             return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(lark_text, self.choice))}"}
         try:
             if self.grammar is not None:
-                from llguidance.gbnf_to_lark import any_to_lark
-
-                return {"lark_grammar": any_to_lark(self.grammar)}
+                return {"lark_grammar": _as_lark(self.grammar)}
             schema = simplified(json_module.loads(self.json) if isinstance(self.json, str) else self.json)
         except Exception as error:  # The GBNF converter raises plain Exception.
             raise RequestError(f"{PARAM} cannot be read: {error}", PARAM) from None
@@ -60,6 +61,17 @@ class StructuredOutputsParams:
         else:
             options = {"whitespace_pattern": self.whitespace_pattern or _WHITESPACE}
         return {"json_schema": {**schema, "x-guidance": options}}
+
+
+@functools.lru_cache(16)
+def _as_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if re.search(r"(?m)^[ \t]*(%llguidance\b|start\s*:(?!:=))", grammar):  # llguidance's own test is quadratic.
+        return grammar
+    if grammar.count("::=") * len(grammar) > _MOST_GBNF_WORK:
+        raise ValueError(f"in GBNF, rules times characters may be at most {_MOST_GBNF_WORK}. Write it in Lark.")
+    return gbnf_to_lark(grammar)
 
 
 def simplified(schema: Any) -> Any:

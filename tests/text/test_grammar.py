@@ -55,14 +55,14 @@ def play(frontend, wish="", seed=0, params=None, **chat):
     (reply,) = frontend.start_replies(frontend.prompts.chat(Chat(HELLO, **chat)), SamplingParams(**params or {}))
     guide = ReplyGuide(reply.steering.guide, frontend.vocabulary, reply.request.sampling.end_ids)
     sequence, chance, wished = (
-        Sequence(reply.request, 0, 1, guide),
+        Sequence(reply.request, (0, 0), 0, 1, guide),
         random.Random(seed),
         frontend.tokenizer.encode(wish),
     )
     closing = [token for text in ("\n</parameter>\n", '<|"|>') for token in frontend.tokenizer.encode(text)]
     while not reply.finished:
         allowed = set(range(frontend.limits.vocab_size))
-        if constraint := sequence.constraint():
+        for constraint in sequence.constraints(drafts=0):
             if constraint.allowed is not None:
                 allowed &= set(np.flatnonzero(np.unpackbits(constraint.allowed, bitorder="little")).tolist())
             allowed = allowed - set(constraint.banned) if constraint.forced is None else {constraint.forced}

@@ -77,7 +77,8 @@ def _seconds(outcome: Outcome, backend: Backend, device: jax.Device) -> float:
     if backend.interpreted or not outcome.passed:
         return math.nan
     draw, kernel, _ = probe(outcome.call, outcome.form, backend)
-    inputs, run = jax.jit(lambda seed: draw(Noise(seed)))(jax.device_put(np.uint32(0), device)), jax.jit(kernel)
+    inputs = jax.jit(lambda seed: draw(Noise(seed)), keep_unused=True)(jax.device_put(np.uint32(0), device))
+    run = jax.jit(kernel)
     jax.block_until_ready(run(*inputs))
     times: list[float] = []
     while sum(times) < _TIMING_SECONDS:

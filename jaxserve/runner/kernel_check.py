@@ -147,7 +147,7 @@ def error_program(call: Call, form: Form, backend: Backend) -> Any:
         return functools.reduce(jnp.maximum, jax.tree.leaves(errors))
 
     untuned = "xla_backend_optimization_level" if backend.interpreted else "xla_gpu_autotune_level"
-    return jax.jit(kernel_error, compiler_options={untuned: 0})
+    return jax.jit(kernel_error, keep_unused=True, compiler_options={untuned: 0})  # The seed says which device.
 
 
 def _compiling(

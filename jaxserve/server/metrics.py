@@ -73,6 +73,8 @@ class Metrics(Collector):
         stats, gauge, counter = self._engine_stats(), GaugeMetricFamily, CounterMetricFamily
         cache = {"block_size": str(self._limits.page_size), "num_gpu_blocks": str(self._limits.num_pages)}
         yield self._series(gauge, "cache_config_info", "The KV cache's size, in its labels.", 1, cache)
+        replaced = len(self._limits.replaced_kernels)
+        yield self._series(gauge, "replaced_kernels", "Kernels that failed the start-up check.", replaced)
         accepted = stats.accepted_by_position
         for kind, name, description, value in (
             (gauge, "num_requests_running", "Requests that hold a slot.", stats.running),

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import pytest
 
 from jaxserve import LLM, StartupError
+from jaxserve.engine.request import Stats
 from jaxserve.models.calls import AttentionCall, ConvCall, DeltaCall, Fp8Call, MoeCall, RouteCall, WriteCall, calls_of
 from jaxserve.runner import device, kernel_check
 from jaxserve.runner.kernel_check import check_kernels, compare, error_program, forms_for, tolerance
 from jaxserve.runner.probes import Form
+from jaxserve.server.metrics import Metrics
 from pallas_kernels.backend import Backend
 from tests.support.expected import check_cases, golden_cases
 from tests.support.gpu_programs import SETUPS
@@ -158,7 +160,8 @@ def test_auto_replaces_it_loudly_and_gives_the_right_tokens(plant, seeded, log, 
     assert any("attention gives NaN" in record.message for record in log.records if record.levelname == "WARNING")
     assert "attention=xla kv_write=triton" in log.text
     check_cases(llm, golden_cases("llama")[:1], ignore_eos=True)
-    assert llm._local.engine.limits.replaced_kernels == ("attention",)
+    metrics = Metrics("llama", llm._local.engine.limits, Stats).render().decode()
+    assert 'vllm:replaced_kernels{engine="0",model_name="llama"} 1.0' in metrics
 
 
 def test_a_kernel_that_fails_on_another_host_is_replaced_here_too(log):

@@ -3,6 +3,8 @@
 root=$(CDPATH='' cd -P -- "$(dirname -- "${BASH_SOURCE[0]}")/../.." && pwd)
 venv=${JAXSERVE_VENV:-$root/.venv}
 case $venv in /*) ;; *) venv=$PWD/$venv ;; esac
+# Packages are installed uncompiled, so with this every process would spend seconds compiling its imports again.
+unset PYTHONDONTWRITEBYTECODE
 
 # Every program that may be a Python, one a line, PATH first.
 python_candidates() {

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpu_check.kernels import LAYERS, _seconds
+from gpu_check.timing import LAYERS, median_seconds
 from gpu_check.worker import Checker
 from tests.support.delta_cases import (
     CONV_CASES,
@@ -95,6 +95,6 @@ def _time(checker: Checker, inputs: ConvInputs | DeltaInputs, sequences: int, no
             np.testing.assert_array_equal(
                 got.view(np.uint8), expected.view(np.uint8), "equal inputs gave other results"
             )
-    seconds = _seconds(checker, call) / len(states)
+    seconds = median_seconds(checker, call) / len(states)
     moved = inputs[0].nbytes + first[0].nbytes + 2 * sequences * inputs.state[0].nbytes
     notes += [f"{seconds * 1e6:.1f} us", f"{moved / seconds / 1e9:.0f} GB/s"]

@@ -1,9 +1,6 @@
 """Steps that hold each kernel to its reference, and time it."""
 
 import functools
-import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,16 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpu_check.steps import ATTENTION_SHAPES
+from gpu_check.timing import CACHE_BYTES, LAYERS, median_seconds
 from gpu_check.worker import Checker
+from pallas_kernels.backend import Backend
 from pallas_kernels.kv_write import reference as write_reference
 from pallas_kernels.kv_write import write_kv
-from pallas_kernels.paged_attention import paged_attention, reference
+from pallas_kernels.paged_attention import paged_attention, reference, why_not_mosaic
 from tests.support.kernel_cases import (
     ATTENTION_CASES,
     MIXED,
     TOLERANCE,
     AttentionInputs,
     attention_inputs,
+    sized_for,
     write_inputs,
 )
 
@@ -31,17 +31,20 @@ WORKLOADS = {
     "prefill": ([(4096, 4096)], [(17, 17)]),
     "mixed": ([(1, 16384), (480, 2048), *[(1, 512)] * 31], [(1, 9), (17, 20)]),
 }
-LAYERS = 8  # calls in one timed program, so that they replay from a command buffer as a model's do
-CACHE_BYTES = 256 << 20  # Timed calls take turns over this much KV cache, which no L2 cache holds.
 
 
 def attention_cases(checker: Checker) -> None:
     """The cases of the test suite."""
     for name, case in ATTENTION_CASES.items():
-        with checker.check(name) as notes:
-            inputs = attention_inputs(**case)
-            attend = functools.partial(paged_attention, **_options(case), backend=checker.backend)
-            _compare(jax.jit(attend)(*inputs), inputs, case, notes)
+        _check_case(checker, name, case, checker.backend)
+
+
+def mosaic_cases(checker: Checker) -> None:
+    """The same cases, at sizes that Mosaic takes. The test suite interprets them, so a rehearsal takes the first."""
+    for name, case in list(ATTENTION_CASES.items())[: 1 if checker.rehearsal else None]:
+        case = sized_for(checker.mosaic, case)
+        if checker.serves(name, _refusal(checker, case)):
+            _check_case(checker, name, case, checker.mosaic)
 
 
 def large_pool(checker: Checker) -> None:
@@ -59,8 +62,10 @@ def large_pool(checker: Checker) -> None:
             pool, keys, values, slots
         )
         np.testing.assert_array_equal(_bits(pool[first:]), _bits(inputs.pool))
-        attend = functools.partial(paged_attention, **_options(shape), backend=checker.backend)
-        _compare(jax.jit(attend)(inputs.q, pool, inputs.page_table + first, inputs.batch), inputs, shape, notes)
+        for backend in [checker.backend, *[checker.mosaic] * checker.serves("Mosaic", _refusal(checker, shape))]:
+            notes.append(backend.implementation("attention"))
+            attend = functools.partial(paged_attention, **_options(shape), backend=backend)
+            _compare(jax.jit(attend)(inputs.q, pool, inputs.page_table + first, inputs.batch), inputs, shape, notes)
 
 
 def write_speed(checker: Checker) -> None:
@@ -71,9 +76,32 @@ def write_speed(checker: Checker) -> None:
 
 
 def attention_speed(checker: Checker, model: str) -> None:
+    shape = ATTENTION_SHAPES[model]
+    mosaic = checker.serves("Mosaic", _refusal(checker, shape))
     for name, (full_size, small) in WORKLOADS.items():
-        with checker.check(name) as notes:
-            _time_attention(checker, small if checker.rehearsal else full_size, ATTENTION_SHAPES[model], notes)
+        # Mosaic's interpreter is slow, so a rehearsal gives it one workload.
+        both = mosaic and (name == "one long decode" or not checker.rehearsal)
+        for backend in [checker.backend, *[checker.mosaic] * both]:
+            with checker.check(f"{name}, {backend.implementation('attention')}") as notes:
+                _time_attention(checker, backend, small if checker.rehearsal else full_size, shape, notes)
+
+
+def _check_case(checker: Checker, name: str, case: dict[str, Any], backend: Backend) -> None:
+    with checker.check(name) as notes:
+        inputs = attention_inputs(**case)
+        attend = functools.partial(paged_attention, **_options(case), backend=backend)
+        _compare(jax.jit(attend)(*inputs), inputs, case, notes)
+
+
+def _refusal(checker: Checker, case: dict[str, Any]) -> str | None:
+    return why_not_mosaic(
+        heads=case.get("heads", 4),
+        kv_heads=case.get("kv_heads", 2),
+        head_size=case["dim"],
+        page_size=case.get("page_size", 16),
+        dtype=case.get("dtype", "bfloat16"),
+        backend=checker.mosaic,
+    )
 
 
 def _time_write(checker: Checker, tokens: int, shape: dict[str, int], notes: list[str]) -> None:
@@ -90,13 +118,13 @@ def _time_write(checker: Checker, tokens: int, shape: dict[str, int], notes: lis
         return pools
 
     np.testing.assert_array_equal(_bits(run()[-1]), _bits(jax.jit(write_reference.write_kv)(pool, keys, values, slots)))
-    seconds = _seconds(checker, run) / len(pools)
+    seconds = median_seconds(checker, run) / len(pools)
     moved = 2 * keys[0].nbytes * (tokens + np.count_nonzero(arrays[3] >= 0))
     notes += ["exact", f"{seconds * 1e6:.1f} us", f"{moved / seconds / 1e9:.0f} GB/s"]
 
 
 def _time_attention(
-    checker: Checker, sequences: list[tuple[int, int]], shape: dict[str, int], notes: list[str]
+    checker: Checker, backend: Backend, sequences: list[tuple[int, int]], shape: dict[str, int], notes: list[str]
 ) -> None:
     inputs = attention_inputs(sequences, max_sequences=256, dtype="bfloat16", **shape)
     window, calls = shape.get("window") or 2**30, 1 if checker.rehearsal else LAYERS
@@ -104,7 +132,7 @@ def _time_attention(
     bytes_read = keys_read * 2 * shape["kv_heads"] * shape["dim"] * inputs.pool.dtype.itemsize
     pairs = sum(min(length - back, window) for queries, length in sequences for back in range(queries))
     pools = [jnp.copy(inputs.pool) for _ in range(min(calls, -(-CACHE_BYTES // bytes_read)))]
-    attend = jax.jit(functools.partial(paged_attention, **_options(shape), backend=checker.backend))
+    attend = jax.jit(functools.partial(paged_attention, **_options(shape), backend=backend))
 
     @jax.jit
     def layers(q: jax.Array, pools: list[jax.Array], *metadata: Any) -> tuple[jax.Array, jax.Array]:
@@ -116,7 +144,7 @@ def _time_attention(
     run = functools.partial(layers, inputs.q, pools, inputs.page_table, inputs.batch)
     first, last = run()
     _compare(first, inputs, shape, notes)
-    seconds = _seconds(checker, run) / calls
+    seconds = median_seconds(checker, run) / calls
     np.testing.assert_array_equal(_bits(run()[1]), _bits(last), err_msg="a replay gave another result")
     flops = 4 * pairs * shape["heads"] * shape["dim"]
     notes += [
@@ -141,16 +169,3 @@ def _compare(got: jax.Array, inputs: AttentionInputs, case: dict[str, Any], note
 
 def _bits(array: jax.Array) -> np.ndarray:
     return np.asarray(array).view(np.uint16)
-
-
-def _seconds(checker: Checker, run: Callable[[], Any]) -> float:
-    """The median time of one call, over rounds of calls that are queued without waiting."""
-    rounds, calls = (1, 1) if checker.rehearsal else (5, 20)
-    times = []
-    for _ in range(rounds):
-        started = time.perf_counter()
-        for _ in range(calls):
-            result = run()
-        jax.block_until_ready(result)
-        times.append((time.perf_counter() - started) / calls)
-    return statistics.median(times)

@@ -1,6 +1,7 @@
 """Steps that hold the MoE and FP8 kernels to their references, and time them."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpu_check.kernels import CACHE_BYTES, LAYERS, _seconds
+from gpu_check.timing import CACHE_BYTES, LAYERS, median_seconds
 from gpu_check.worker import Checker
+from pallas_kernels.backend import Backend
 from pallas_kernels.fp8_linear import fp8_linear
 from pallas_kernels.fp8_linear import reference as linear_reference
-from pallas_kernels.moe import Experts, fused_moe, reference, route
+from pallas_kernels.moe import Experts, fused_moe, reference, route, why_not_mosaic
 from tests.support import moe_cases
 from tests.support.moe_cases import PUBLISHED_LINEARS, PUBLISHED_MIXTURES, TOLERANCE, relative_error
 
@@ -36,11 +38,16 @@ def cases(checker: Checker) -> None:
             np.testing.assert_array_equal(experts, expected[0])
             _compare(weights, expected[1], "float32", notes)
     for name, case in list(moe_cases.MOE_CASES.items())[:last]:
-        with checker.check(f"mixture, {name}") as notes:
-            inputs, options = moe_cases.moe_inputs(**case)
-            got = np.asarray(_run(fused_moe, *inputs, **options, backend=checker.backend))
-            expected, live = np.asarray(_run(reference.fused_moe, *inputs[:-1], **options)), int(inputs.live)
-            _compare(got[:live], expected[:live], inputs.x.dtype.name, notes)
+        _check_mixture(checker, f"mixture, {name}", case, checker.backend)
+
+
+def mosaic_cases(checker: Checker) -> None:
+    """The mixture's cases, at sizes that Mosaic takes."""
+    for name, case in list(moe_cases.MOE_CASES.items())[: 1 if checker.rehearsal else None]:
+        case = moe_cases.sized_for(checker.mosaic, case)
+        sizes = {key: case[key] for key in ("dim", "width", "block")}
+        if checker.serves(name, why_not_mosaic(**sizes, dtype=case.get("dtype", "float32"), backend=checker.mosaic)):
+            _check_mixture(checker, name, case, checker.mosaic)
 
 
 def linear_speed(checker: Checker) -> None:
@@ -51,14 +58,25 @@ def linear_speed(checker: Checker) -> None:
 
 
 def mixture_speed(checker: Checker) -> None:
-    models = {"tiny": (4, 2, 64, 32, "silu")} if checker.rehearsal else PUBLISHED_MIXTURES
+    models = {"tiny": (4, 2, 128, 128, "silu")} if checker.rehearsal else PUBLISHED_MIXTURES
     # The first model is published in FP8 too.
     for name, block in [(next(iter(models)), BLOCK), *((name, None) for name in models)]:
         count, top_k, dim, width, activation = models[name]
         projections = _random_experts((count, 2 * width, dim), block), _random_experts((count, dim, width), block)
-        for tokens in [20] if checker.rehearsal else TOKENS:
-            with checker.check(f"{name} in {'FP8' if block else 'bfloat16'}, {tokens} tokens") as notes:
-                _time_mixture(checker, tokens, top_k, projections, {"activation": activation, "block": block}, notes)
+        label, options = f"{name} in {'FP8' if block else 'bfloat16'}", {"activation": activation, "block": block}
+        refusal = why_not_mosaic(dim=dim, width=width, block=block, dtype="bfloat16", backend=checker.mosaic)
+        backends = [checker.backend, *[checker.mosaic] * checker.serves(f"{label}, Mosaic", refusal)]
+        for tokens, backend in itertools.product([20] if checker.rehearsal else TOKENS, backends):
+            with checker.check(f"{label}, {tokens} tokens, {backend.implementation('moe')}") as notes:
+                _time_mixture(checker, backend, tokens, top_k, projections, options, notes)
+
+
+def _check_mixture(checker: Checker, name: str, case: dict[str, Any], backend: Backend) -> None:
+    with checker.check(name) as notes:
+        inputs, options = moe_cases.moe_inputs(**case)
+        got = np.asarray(_run(fused_moe, *inputs, **options, backend=backend))
+        expected, live = np.asarray(_run(reference.fused_moe, *inputs[:-1], **options)), int(inputs.live)
+        _compare(got[:live], expected[:live], inputs.x.dtype.name, notes)
 
 
 def _time_linear(checker: Checker, tokens: int, outputs: int, inputs: int, notes: list[str]) -> None:
@@ -68,11 +86,12 @@ def _time_linear(checker: Checker, tokens: int, outputs: int, inputs: int, notes
     layers = jax.jit(lambda x, weights, scales: [layer(x, each, scales) for each in weights])
     run = functools.partial(layers, x, weights, scales)
     _compare(run()[-1], _run(linear_reference.fp8_linear, x, weight, scales, block=BLOCK), "bfloat16", notes)
-    notes += _rates(_seconds(checker, run) / len(weights), weight.nbytes, 2 * tokens * weight.size)
+    notes += _rates(median_seconds(checker, run) / len(weights), weight.nbytes, 2 * tokens * weight.size)
 
 
 def _time_mixture(
     checker: Checker,
+    backend: Backend,
     tokens: int,
     top_k: int,
     projections: tuple[Experts, Experts],
@@ -86,15 +105,15 @@ def _time_mixture(
 
     @jax.jit
     def layer(x: jax.Array, logits: jax.Array, *rest: Any) -> tuple[jax.Array, ...]:
-        choices = route(logits, top_k, renormalize=True, backend=checker.backend)
-        return fused_moe(x, *choices, *rest, **options, backend=checker.backend), *choices
+        choices = route(logits, top_k, renormalize=True, backend=backend)
+        return fused_moe(x, *choices, *rest, **options, backend=backend), *choices
 
     layers = jax.jit(lambda x, logits, *rest: [layer(x, each, *rest) for each in logits])
     run = functools.partial(layers, x, logits, *projections, jnp.int32(tokens))
     results = run()
     got, *choices = results[-1]
     _compare(got, _run(reference.fused_moe, x, *choices, *projections, **options), "bfloat16", notes)
-    seconds = _seconds(checker, run) / len(logits)
+    seconds = median_seconds(checker, run) / len(logits)
     np.testing.assert_array_equal(run()[-1][0], got, err_msg="a replay gave another result")
     chosen, size = np.mean([len(np.unique(experts)) for _, experts, _ in results]), 3 * dim * width
     notes += _rates(seconds, chosen * size * projections[1].weight.dtype.itemsize, 2 * tokens * top_k * size)

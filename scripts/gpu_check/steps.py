@@ -22,16 +22,18 @@ def list_steps(rehearse: bool) -> list[Step]:
         Step("attention cases", call("kernels.attention_cases"), 240),
         Step("large pool", call("kernels.large_pool"), 90),
         Step("MoE and FP8 cases", call("moe.cases"), 180),
+        Step("Mosaic attention cases", call("kernels.mosaic_cases"), 300),
+        Step("Mosaic MoE cases", call("moe.mosaic_cases"), 180),
         Step("gated delta cases", call("delta.cases"), 180),
         Step("large state pool", call("delta.large_pool"), 90),
         *(Step(f"model {name}", call("models.architecture", name), 240) for name in _architectures()),
         Step("speed of the cache write", call("kernels.write_speed"), 60, timed=True),
         *(
-            Step(f"speed of attention, {name}", call("kernels.attention_speed", name), 90, timed=True)
+            Step(f"speed of attention, {name}", call("kernels.attention_speed", name), 120, timed=True)
             for name in ATTENTION_SHAPES
         ),
         Step("speed of the FP8 linear", call("moe.linear_speed"), 90, timed=True),
-        Step("speed of the MoE", call("moe.mixture_speed"), 150, timed=True),
+        Step("speed of the MoE", call("moe.mixture_speed"), 200, timed=True),
         Step("speed of the gated delta rule", call("delta.speed"), 180, timed=True),
     ]
 

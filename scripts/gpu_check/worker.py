@@ -23,7 +23,17 @@ class Checker:
 
     @property
     def rehearsal(self) -> bool:
-        return self.backend.name == "interpret"
+        return self.backend.interpreted
+
+    @property
+    def mosaic(self) -> Backend:
+        return Backend("interpret-mosaic" if self.rehearsal else "mosaic", self.backend.capability)
+
+    def serves(self, name: str, refusal: str | None) -> bool:
+        """Whether to run a check of a Mosaic kernel. If it refuses, Triton would be checked under its name."""
+        if refusal:
+            print(f"skip {name}: {refusal}")
+        return not refusal
 
     @contextlib.contextmanager
     def check(self, name: str) -> Iterator[list[str]]:

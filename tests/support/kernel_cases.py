@@ -40,9 +40,11 @@ ATTENTION_CASES = {
 
 
 def sized_for(backend: Backend, case: dict[str, Any]) -> dict[str, Any]:
-    """The case, with the next head size that Mosaic takes if it is the choice; otherwise Triton would serve."""
+    """The case, with a head size and a type that Mosaic takes if it is the choice; otherwise Triton would serve."""
     if backend.implementation("attention") != "mosaic":
         return case
+    if not backend.interpreted:
+        case = {"dtype": "bfloat16"} | case
     return case | {"dim": next((size for size in MOSAIC if size >= case.get("dim", 16)), max(MOSAIC))}
 
 

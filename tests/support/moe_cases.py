@@ -49,9 +49,11 @@ MOE_CASES = {
 
 
 def sized_for(backend, case):
-    """The case, with the next sizes that Mosaic takes if it is the choice; otherwise Triton would serve."""
+    """The case, with sizes and a type that Mosaic takes if it is the choice; otherwise Triton would serve."""
     if backend.implementation("moe") != "mosaic":
         return case
+    if not backend.interpreted:
+        case = {"dtype": "bfloat16"} | case
     block = case.get("block") and (128, 128)
     step = 128 if block else 64
     dim, width = case.get("dim", 96), case.get("width", 48)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax._src import callback as callbacks
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax._src.pallas.mosaic_gpu.interpret.shared_memory import get_memory_space_idx
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _TURN = threading.Lock()  # The interpreter has one global state, so devices and threads take turns.
@@ -84,6 +85,28 @@ def _wgmma(*, token: jax.Array, thread: Any, source_info: Any = None, **operands
     return token
 
 
+class _Races(gpu_callbacks.GPURaceDetectionState):
+    """Programs run in turn, so clocks cannot compare them. Instead, no output element may be written twice."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**fields)
+        self._written: dict[Any, np.ndarray] = {}
+
+    def check_write(self, thread: Any, clock: Any, buffer_key: Any, rnge: Any, source_info: Any = None) -> None:
+        if buffer_key.memory_space_id != get_memory_space_idx(plgpu.GMEM):
+            return super().check_write(thread, clock, buffer_key, rnge, source_info)
+        shape = gpu_callbacks._get_shared_memory().buffer_shape_and_dtype(buffer_key).shape
+        with self.lock:
+            self.writes[buffer_key].append((thread, clock, rnge.range, "an earlier store"))  # for later reads
+            if buffer_key not in self._written:
+                self._written[buffer_key] = np.zeros(shape, bool)
+            if self._written[buffer_key][rnge.range].any():
+                print(f"RACE DETECTED\n  a second write to {rnge.range} of a buffer of shape {shape}")
+                self.races_found = True
+            self._written[buffer_key][rnge.range] = True
+        return None
+
+
 def _run_callback(*arguments: Any, callback: Any, **options: Any) -> Any:
     """Every memory access is a callback, and putting its arguments on a device would take most of the time."""
     function = getattr(callback.callback_func, "func", callback.callback_func)
@@ -94,4 +117,4 @@ def _run_callback(*arguments: Any, callback: Any, **options: Any) -> Any:
 
 
 _stock_run_callback, callbacks.io_callback_impl = callbacks.io_callback_impl, _run_callback
-gpu_callbacks.wgmma = _wgmma
+vars(gpu_callbacks).update(wgmma=_wgmma, GPURaceDetectionState=_Races)

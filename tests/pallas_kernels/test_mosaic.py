@@ -100,12 +100,14 @@ def square(x, fault):
         pl.run_scoped(functools.partial(kernel, *refs), *[plgpu.SMEM(x.shape, x.dtype)] * 2, plgpu.Barrier())
 
     out_types = (jax.ShapeDtypeStruct(x.shape, jnp.float32),)
-    return np.asarray(launch(scoped, x, name="square", out_types=out_types, programs=1, backend=MOSAIC)[0])
+    return np.asarray(
+        launch(scoped, x, name="square", out_types=out_types, programs=1 + (fault == "two writers"), backend=MOSAIC)[0]
+    )
 
 
-def test_a_race_through_wgmma_raises_and_later_kernels_still_run():
+def test_a_race_raises_and_later_kernels_still_run():
     x = jnp.ones((64, 64), jnp.bfloat16)
-    for fault in ("no wait", "no commit"):
+    for fault in ("no wait", "no commit", "two writers"):
         with pytest.raises(Exception, match="square has a race"):
             square(x, fault)
     np.testing.assert_array_equal(square(x, None), 128)

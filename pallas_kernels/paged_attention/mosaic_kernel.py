@@ -76,17 +76,16 @@ def attention_kernel(
                 first = (first_token * shape.kv_heads + head) * shape.group
                 _store(staged_out.at[reader], out, first, shape.kv_heads * shape.group, tokens, shape.group)
 
-            if not partials:
-                return finish()
-            (sums, stats), slot = partials, tiles[index, 6]
-            pl.when(slot < 0)(finish)
-
-            @pl.when(slot >= 0)
-            def _() -> None:
+            def leave_part(slot: Array) -> None:
+                sums, stats = partials
                 stats[slot, head, 0], stats[slot, head, 1], staged_sums[0][...] = peak, total, acc
                 _store(staged_sums[0], sums, (slot * shape.kv_heads + head) * ROWS, shape.group, tokens, shape.group)
 
-            return None
+            if partials:
+                slot = tiles[index, 6]
+                lax.cond(slot < 0, finish, lambda: leave_part(slot))
+            else:
+                finish()
 
         if shape.readers == 1:
             pl.loop(0, jnp.minimum(ring.steps, shape.stages))(fetch)

@@ -48,6 +48,7 @@ def build(monkeypatch, tmp_path):
             assert all(text in ptx for text in (".target sm_90a", "wgmma.mma_async", "cp.async.bulk.tensor"))
             assert "tf32" not in ptx
             assert "Performance Loss" not in report  # ptxas says so when it has to serialise wgmmas.
+            assert "setmaxnreg" not in ptx or "Used 168 registers" in report  # With fewer to share out, it would hang.
             spills[path.stem.rsplit("_", 1)[0]] = int(re.search(r"(\d+) bytes spill stores", report)[1])
         return compiled, spills
 

@@ -79,6 +79,16 @@ def test_no_gpu_is_said_plainly(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.triton
+@pytest.mark.parametrize("steps", ["Mosaic", "speed of the MoE", "large pool"])
+def test_part_of_the_rehearsal_passes(tmp_path, steps):
+    done = gpu_check("--rehearse", f"--only={steps}", f"--report={tmp_path / 'report'}")
+    report = (tmp_path / "report").read_text()
+    assert done.returncode == 0, report
+    assert "skip " not in report
+
+
+@pytest.mark.heavy
+@pytest.mark.triton
 def test_the_rehearsal_passes(tmp_path):
     done = gpu_check("--rehearse", f"--report={tmp_path / 'report'}")
     report = (tmp_path / "report").read_text()

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 from jaxserve.checkpoints.hub import find_checkpoint
 from jaxserve.config import EngineConfig
-from jaxserve.errors import explaining_out_of_memory
+from jaxserve.errors import StartupError, explaining_out_of_memory
 from jaxserve.text.frontend import Frontend
 from jaxserve.text.grammar.guide import ReplyGuide
 from jaxserve.text.reply import Delta, Reply
@@ -15,6 +15,8 @@ from jaxserve.text.reply import Delta, Reply
 
 class LocalEngine:
     def __init__(self, config: EngineConfig) -> None:
+        if config.nnodes > 1:
+            raise StartupError("nnodes is for the server only: run `jaxserve serve` on each host.")
         checkpoint = find_checkpoint(config.model, config.revision, config.download_dir)
         from jaxserve.runner.startup import start_engine  # Importing jaxserve must not start JAX.
 

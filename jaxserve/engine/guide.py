@@ -27,4 +27,4 @@ class Guide(Protocol):
     def advance(self, token: int) -> None: ...
 
     def fork(self) -> "Guide":
-        """An independent copy, to look ahead along drafts."""
+        """An independent copy, to look ahead along drafts. It may be used until the next is made."""

@@ -57,6 +57,11 @@ _NOT_SUPPORTED: dict[str, Any] = {
     "use_beam_search": False,
     "length_penalty": 1,
     "suffix": None,
+    # vllm-router adds these four to every request.
+    "no_stop_trim": False,
+    "return_hidden_states": False,
+    "separate_reasoning": True,
+    "stream_reasoning": True,
     **dict.fromkeys(("documents", "logprob_token_ids", "repetition_detection", "stream_interval", "vllm_xargs")),
     **dict.fromkeys(("mm_processor_kwargs", "kv_transfer_params", "functions", "function_call", "prompt_embeds")),
 }

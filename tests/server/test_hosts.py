@@ -93,7 +93,7 @@ def test_hosts_with_different_models_refuse_to_start(seeded, edited, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"nnodes": 2, "tensor_parallel_size": 2}, "`jaxserve serve`"), ({"node_rank": 1}, "`jaxserve serve`")],
+    [({"nnodes": 2, "tensor_parallel_size": 2}, "`jaxserve serve`"), ({"node_rank": 1}, "must be below --nnodes")],
 )
 def test_several_hosts_are_for_the_server(seeded, options, message):
     with pytest.raises(StartupError, match=message):

@@ -36,7 +36,8 @@ class _OrText:
 
 
 Part = TypeVar("Part")
-Parts = Annotated[list[Annotated[Part, BY_TYPE]], _OrText()]
+Items = Annotated[list[Part], pydantic.FailFast()]  # Describing every bad item of a huge list would take seconds.
+Parts = Annotated[Items[Annotated[Part, BY_TYPE]], _OrText()]
 
 
 class ChatFields(Body):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from jaxserve.errors import RequestError
-from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, Parts
+from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, Items, Parts
 from jaxserve.server.agents.conversation import Conversation, function_tool, image_part, named_choice, text_part
 from jaxserve.server.bodies import Strict
 from jaxserve.server.responses import Json
@@ -209,7 +209,7 @@ class KeepThinking(Strict):
 
 
 class ContextManagement(Strict):
-    edits: list[KeepThinking] = pydantic.Field([])
+    edits: Items[KeepThinking] = pydantic.Field([])
 
 
 class CountTokensBody(AgentBody):
@@ -219,12 +219,12 @@ class CountTokensBody(AgentBody):
         "thinking_token_budget": "thinking.budget_tokens",
     }
 
-    messages: list[Message] = pydantic.Field(min_length=1)
+    messages: Items[Message] = pydantic.Field(min_length=1)
     system: Parts[TextBlock] = pydantic.Field([])
     max_tokens: int | None = None
-    tools: list[ClientTool] = pydantic.Field([])
+    tools: Items[ClientTool] = pydantic.Field([])
     tool_choice: Annotated[FreeChoice | OneTool, BY_TYPE] = FreeChoice(type="auto")
-    stop_sequences: list[str] = pydantic.Field([])
+    stop_sequences: Items[str] = pydantic.Field([])
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement | None = None

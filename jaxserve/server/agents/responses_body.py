@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from jaxserve.errors import RequestError
-from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, Parts
+from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, Items, Parts
 from jaxserve.server.agents.conversation import Conversation, image_part, named_choice, text_part
 from jaxserve.server.agents.responses_tools import FREE_TEXT, AnyTool, Offered, offered_tools, shown_name
 from jaxserve.server.bodies import Strict
@@ -40,8 +40,8 @@ class MessageItem(History):
 
 class ReasoningItem(History):
     type: Literal["reasoning"]
-    content: list[TextPart] | None = None
-    summary: list[TextPart] | None = None
+    content: Items[TextPart] | None = None
+    summary: Items[TextPart] | None = None
 
     def add_to(self, conversation: Conversation) -> None:
         for part in self.content or self.summary or ():
@@ -117,16 +117,16 @@ class ResponsesBody(AgentBody):
         "response_format": "text.format",
     }
 
-    input: list[Annotated[AnyItem, BY_TYPE]]
+    input: Items[Annotated[AnyItem, BY_TYPE]]
     instructions: str | None = None
-    tools: list[Annotated[AnyTool, BY_TYPE]] = pydantic.Field([])
+    tools: Items[Annotated[AnyTool, BY_TYPE]] = pydantic.Field([])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
     max_output_tokens: int | None = None
     # What these ask for belongs to encrypted thoughts, hosted tools and OpenAI's own records. Replies have none.
-    include: list[str] = pydantic.Field([])
+    include: Items[str] = pydantic.Field([])
     max_tool_calls: int | None = None
     stream_options: dict[Literal["include_obfuscation"], bool] = pydantic.Field({})
     client_metadata: Any = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from jaxserve.errors import RequestError
-from jaxserve.server.agents.body import BY_TYPE, History
+from jaxserve.server.agents.body import BY_TYPE, History, Items
 from jaxserve.server.agents.conversation import function_tool
 from jaxserve.server.bodies import Strict
 from jaxserve.server.responses import Json
@@ -54,7 +54,7 @@ class Namespace(Strict):
     type: Literal["namespace"]
     name: str
     description: str | None = None
-    tools: list[Annotated[FunctionTool | CustomTool, BY_TYPE]]
+    tools: Items[Annotated[FunctionTool | CustomTool, BY_TYPE]]
 
 
 class HostedTool(History):

@@ -88,6 +88,8 @@ class ReplyGuide:
         self._spec, self._vocabulary, self._end_ids = spec, vocabulary, end_ids
         self._shared = vocabulary.matcher(spec.grammar) if spec.grammar else None
         self._own: LLMatcher | None = None
+        self._last_fork: ReplyGuide | None = None
+        self._since_fork: list[int] = []  # what the matcher has consumed
         self._splitter = ThoughtSplitter(spec.thinking) if spec.thinking else None  # until the answer begins
         self._may_open = spec.opener_id is not None
         self._newlines = 0  # that may still come before the answer
@@ -144,9 +146,22 @@ class ReplyGuide:
 
     def fork(self) -> "ReplyGuide":
         forked = copy.copy(self)
-        forked._own = self._own and self._own.deep_copy()
+        forked._own, forked._last_fork, forked._since_fork = self._own and self._spare_matcher(), None, []
+        self._last_fork, self._since_fork = forked, []
         forked._splitter, forked._recent = self._splitter and self._splitter.fork(), self._recent.copy()
         return forked
+
+    def _spare_matcher(self) -> "LLMatcher":
+        """The last fork's, brought into line if it can be: a copy takes milliseconds once the reply is long."""
+        last = self._last_fork
+        if (
+            last
+            and last._own
+            and last._own.rollback(len(last._since_fork))
+            and last._own.consume_tokens(self._since_fork)
+        ):
+            return last._own
+        return self._matcher.deep_copy()
 
     def _tokens_of(self, ending: bytes) -> list[int]:
         """The recent tokens that spell `ending`. If it starts inside one, that part is tokenised anew."""
@@ -168,6 +183,7 @@ class ReplyGuide:
     def _consume(self, tokens: list[int]) -> None:
         if self._shared and not self._matcher.is_stopped():
             self._matcher.consume_tokens(tokens)
+            self._since_fork += tokens
 
 
 def _set(bits: np.ndarray, tokens: Iterable[int], value: bool) -> None:

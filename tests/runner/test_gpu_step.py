@@ -135,7 +135,9 @@ def test_a_setups_whole_step_compiles_for_its_gpu_within_what_plan_allowed(share
     plan = plan_deployment(EngineConfig(setup.folder(shared_models), **setup.options), setup.gpu)
     model, capacity, programs = setup.programs(shared_models, setup.period if depth == "period" else None)
     pools, forward = programs.forward.cache.pools, programs.forward.whole
-    compiled = {program: program[program.sizes[-1]] for program in programs.all() if program.sizes}
+    # Sampling is slow to compile and differs only by its vocabulary, so CI takes it from one setup.
+    wanted = programs.all() if depth == "full" or name == "C" else [forward, programs.head, programs.copy_state]
+    compiled = {program: program[program.sizes[-1]] for program in wanted if program.sizes}
     assert (programs.propose in compiled, programs.copy_state in compiled) == (name == "C", name != "B")
 
     shapes = {",".join(map(str, pool.sharding.shard_shape(pool.shape))) for pool in jax.tree.leaves(pools)}

@@ -243,6 +243,9 @@ def _read_yaml(name: str, kinds: dict[str, Any]) -> dict[str, Any]:
         content = yaml.safe_load(path.read_bytes())
     except OSError as error:
         raise StartupError(f"Cannot read the config file {name}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartupError(f"{name} is not valid YAML{line}: {error.problem}.") from None
     except yaml.YAMLError as error:
         raise StartupError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict | None):
@@ -250,6 +253,8 @@ def _read_yaml(name: str, kinds: dict[str, Any]) -> dict[str, Any]:
     values = {}
     for key, value in (content or {}).items():
         option = str(key).replace("-", "_")
+        if option == "api_key" and value is None:
+            raise StartupError(f"{key} in {name} is empty. Give a key, or remove the line to serve without one.")
         if option in kinds:
             values[option] = value
         elif kinds.get(option.removeprefix("no_")) is bool and isinstance(value, bool):

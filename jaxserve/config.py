@@ -1,9 +1,12 @@
 """The one typed configuration behind flags, YAML keys and `LLM`'s keywords."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable
 from typing import Any, Literal, NewType
+
+from jaxserve.errors import StartupError
 
 Size = NewType("Size", int)  # Also written 8k (8,000) or 8K (8,192), and likewise with m and g.
 JsonObject = dict[str, Any]
@@ -138,6 +141,13 @@ class ServerConfig(EngineConfig):
     log_stats_interval: float = option(10, "seconds between status lines", POSITIVE_SECONDS)
     disable_fastapi_docs: bool = option(False, "serve no /docs, /redoc or /openapi.json")
     profile_dir: str | None = option(None, "serve /start_profile and /stop_profile, which write JAX traces here")
+
+    @property
+    def api_keys(self) -> list[str]:
+        variable = os.environ.get("VLLM_API_KEY", "")
+        if not self.api_key and variable.isspace():
+            raise StartupError("VLLM_API_KEY is blank. Set it to a key, or unset it to serve without one.")
+        return self.api_key or [variable.strip()] * bool(variable)
 
     @property
     def model_names(self) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxserve.checkpoints.formats import is_converted
-from jaxserve.checkpoints.hub import Checkpoint
+from jaxserve.checkpoints.hub import Checkpoint, check_not_pointer
 from jaxserve.checkpoints.manifest import PARAMS, write_manifest
 from jaxserve.checkpoints.orbax_writer import write_params
 from jaxserve.checkpoints.staging import staged
@@ -46,8 +46,8 @@ def convert(checkpoint: Checkpoint, out_dir: str | Path, ignore_weights: Sequenc
             check_layout(build_model(config, layout=tensors.layout), tensors.layout, ignore_weights)
             leaves = leaves_of(tensors.layout)
             checkpoint.fetch(_COPIED)
-            write_params(folder / PARAMS, tensors, leaves)
             _copy_small_files(checkpoint.folder, folder)
+            write_params(folder / PARAMS, tensors, leaves)
             write_manifest(folder, {path: "stacked" if leaf.stacked else "plain" for path, leaf in leaves.items()})
     except OSError as error:
         raise StartupError(f"Cannot convert {checkpoint.name} to {target}: {error}.") from None
@@ -56,6 +56,8 @@ def convert(checkpoint: Checkpoint, out_dir: str | Path, ignore_weights: Sequenc
 
 def _copy_small_files(source: Path, target: Path) -> None:
     for path in (path for pattern in _COPIED for path in source.glob(pattern) if path.is_file()):
+        if path.suffix == ".json":
+            check_not_pointer(path)
         copy = target / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)

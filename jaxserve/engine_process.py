@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import queue
+import signal
 import socket
 import sys
 import threading
@@ -24,6 +25,8 @@ from jaxserve.text.grammar.guide import GuideSpec, ReplyGuide
 
 
 def main(connection: socket.socket) -> None:
+    for ending in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, and the server may want to drain.
+        signal.signal(ending, signal.SIG_IGN)
     gc.disable()  # Start-up makes many objects that stay, and collecting among them only slows it.
     show_logs()
     commands, outbox = Commands(), _Outbox(connection)

@@ -57,7 +57,7 @@ def build_config(config_class: type[ConfigT], values: Mapping[str, Any], spell: 
             raise StartupError(f"{spell(name)} must be {_describe(kinds[name])}{instead}.") from None
         if name in WITHOUT_EFFECT and name not in fields:
             idle.append(name)
-        elif name in NOT_SUPPORTED:
+        elif name in NOT_SUPPORTED and name not in fields:
             if value not in NOT_SUPPORTED[name][1:]:
                 shown = "" if value is True else f" {given}"
                 raise StartupError(f"{spell(name)}{shown} is not supported in this version of jaxserve.")

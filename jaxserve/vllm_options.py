@@ -41,6 +41,8 @@ NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "limit_mm_per_prompt": (JsonObject,),
     "allowed_local_media_path": (str,),
     "allowed_media_domains": (list[str],),
+    "shutdown_timeout": (float, 0),  # The server has this and the next; offline, only their defaults pass.
+    "ssl_cert_reqs": (int, 0),
     "enable_ssl_refresh": (bool, False),
     "profiler_config": (JsonObject,),
     "enable_lora": (bool, False),

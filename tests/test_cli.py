@@ -68,7 +68,7 @@ def test_the_command_line_beats_the_file(tmp_path):
         ("m --dtype int8", "--dtype must be auto or bfloat16"),
         ("m --gpu-memory-utilization 90", "--gpu-memory-utilization must be above 0 and at most 1"),
         ("m --hf-overrides {a}", "--hf-overrides must be a JSON object"),
-        ("m --kernels mosaic", "--kernels must be .* not 'mosaic'"),
+        ("m --kernels cutlass", "--kernels must be .* not 'cutlass'"),
         ("m -pp 2", "--pipeline-parallel-size 2 is not supported"),
         ("m --enable-lora", "--enable-lora is not supported"),
         ("m --config a.yaml --config b.yaml", "--config takes one file"),
@@ -153,3 +153,21 @@ def test_a_model_too_large_for_memory(edited):
 def test_a_cache_too_small_for_one_request(seeded):  # fault O1
     said = last_words(seeded("llama"), "--num-gpu-blocks-override", 16, "--max-model-len", 1024)
     assert "cannot hold a request of 1024 tokens: it has room for 256" in said
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("api-key: @sekret", "not valid YAML on line 2"), ("api-key:", "is empty")]
+)
+def test_a_key_that_was_not_read_stops_start_up_and_is_not_shown(tmp_path, line, message):
+    (file := tmp_path / "serve.yaml").write_text(f"model: M\n{line}\n")
+    with pytest.raises(StartupError, match=message) as caught:
+        parse_flags(ServerConfig, ["--config", str(file)])
+    assert "sekret" not in str(caught.value)
+
+
+def test_a_blank_key_in_the_environment_does_not_open_the_server(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", " key\n")
+    assert ServerConfig().api_keys == ["key"]
+    monkeypatch.setenv("VLLM_API_KEY", "\n")
+    with pytest.raises(StartupError, match="VLLM_API_KEY is blank"):
+        _ = ServerConfig().api_keys

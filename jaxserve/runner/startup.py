@@ -74,7 +74,7 @@ class Setup:
             if warm_up:
                 compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.
             elif self.device.is_gpu:  # The pools will leave it no room for a copy of the head, the largest weight.
-                compile_all([programs.head])
+                compile_all([programs.head, *[programs.propose] * self.model.has_draft_head])
             return DeviceRunner(self.model, self.capacity, programs)
 
     @contextlib.contextmanager

@@ -51,7 +51,7 @@ def build_app(service: Service) -> ASGIApp:
         allow_credentials=config.allow_credentials,
         expose_headers=["x-request-id"],
     )
-    return Edge(app, root_path)
+    return Edge(app, root_path, {route.path for route in table})
 
 
 @dataclasses.dataclass

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 
 from jaxserve.engine.request import Request
+from jaxserve.errors import RequestError
 from jaxserve.server.errors import UnavailableError
 
 
@@ -18,6 +19,9 @@ class Backlog:
 
     def check_room(self, requests: int = 1, *, by_tokens: bool = True) -> None:
         """As in vLLM, the tokens that are already queued decide, so a prompt of any length can get in."""
+        if self._most_requests and requests > self._most_requests:
+            most = f"the {self._most_requests} that this server takes at once (--max-num-queued-reqs)"
+            raise RequestError(f"The request asks for {requests} choices, which is more than {most}.", "n")
         if self._most_requests is not None and len(self._unprefilled) + requests > self._most_requests:
             limit = f"{self._most_requests} requests at once (--max-num-queued-reqs), each choice counting as one"
             raise UnavailableError(f"The server is full: it takes {limit}. Try again later.")

@@ -8,8 +8,8 @@ _HEADER = b"x-request-id"
 
 
 class Edge:
-    def __init__(self, app: ASGIApp, root_path: str) -> None:
-        self._app, self._root_path = app, root_path
+    def __init__(self, app: ASGIApp, root_path: str, paths: set[str]) -> None:
+        self._app, self._root_path, self._paths = app, root_path, paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The HTTP parser has refused control characters, so a client's own id is safe to send back.
@@ -21,5 +21,6 @@ class Edge:
             await send(message)
 
         # Routes match with or without the prefix, so the proxy may strip it or not.
-        scope = {**scope, "headers": [header, *scope["headers"]], "root_path": self._root_path}
+        root_path = "" if scope["path"] in self._paths else self._root_path
+        scope = {**scope, "headers": [header, *scope["headers"]], "root_path": root_path}
         await self._app(scope, receive, send_with_id)

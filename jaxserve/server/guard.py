@@ -14,16 +14,15 @@ from jaxserve.server import limits
 from jaxserve.server.errors import UnavailableError, error_response
 from jaxserve.server.routes import Route
 from jaxserve.server.service import Service
-
-_LARGE_BODY_BYTES = 1 << 18
+from jaxserve.server.uploads import LARGE_BODY_BYTES, Uploads
 
 
 class Guard:
     def __init__(self, service: Service) -> None:
         self._service = service
-        keys = service.config.api_key or filter(None, [os.environ.get("VLLM_API_KEY", "").strip()])
-        self._key_digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
-        # Large bodies take turns on threads of their own. That bounds their memory, and small ones never wait for them.
+        self._key_digests = [hashlib.sha256(os.fsencode(key)).digest() for key in service.config.api_keys]
+        self._uploads = Uploads()
+        # Large bodies take turns on threads of their own, so small ones never wait for them.
         self._large_bodies = anyio.CapacityLimiter(2)
 
     async def serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
@@ -48,9 +47,9 @@ class Guard:
 
     async def _handle(self, route: Route, request: Request) -> Response:
         limits.check_count(len(request.headers["x-request-id"]), limits.LABEL_CHARACTERS, "X-Request-Id", "characters")
-        raw = await _read_body(request)
-        limiter = self._large_bodies if len(raw) > _LARGE_BODY_BYTES else None
-        return await anyio.to_thread.run_sync(route.handler, self._service, request, raw, limiter=limiter)
+        async with self._uploads.body_of(request) as raw:
+            limiter = self._large_bodies if len(raw) > LARGE_BODY_BYTES else None
+            return await anyio.to_thread.run_sync(route.handler, self._service, request, raw, limiter=limiter)
 
     def _check_key(self, request: Request) -> None:
         """Digests are compared, and all of them, so that the time taken tells nothing about any key or its length."""
@@ -61,16 +60,3 @@ class Guard:
         digests = [hashlib.sha256(given.encode("latin-1")).digest() for given in offered]
         if not sum(hmac.compare_digest(digest, known) for digest in digests for known in self._key_digests):
             raise HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
-
-
-async def _read_body(request: Request) -> bytes:
-    def check(size: int) -> None:
-        if size > limits.BODY_BYTES:
-            raise HTTPException(413, f"The request's body may have at most {limits.BODY_BYTES} bytes.")
-
-    check(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        check(len(body))
-    return bytes(body)

@@ -6,6 +6,8 @@ from jaxserve.engine.request import Request
 from jaxserve.errors import RequestError
 
 BODY_BYTES = 32 << 20
+HELD_BODY_BYTES = 1 << 30  # of all requests together
+UPLOAD_SILENCE_SECONDS = 60
 JSON_DEPTH = 128
 JSON_CONTAINERS = 1 << 20  # arrays and objects
 JSON_VALUES = 1 << 18  # in a body that pydantic checks throughout, and would list every mistake of

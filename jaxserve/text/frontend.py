@@ -51,7 +51,9 @@ class Frontend:
         max_tokens = 0 if score_only else self._max_tokens(params, len(token_ids), prompt.is_chat)
         sampling = self._sampling(params, max_tokens)
         steering = self._steerer.steer(prompt, token_ids, params, self.vocabulary)
-        first = Request(0, token_ids, sampling, int(prompt.priority), prompt.cache_salt, self._stable_length(token_ids))
+        first = Request(
+            0, token_ids, sampling, int(prompt.priority), prompt.cache_salt or None, self._stable_length(token_ids)
+        )
         replies = []
         for sample in range(params.n):
             seed = None if params.seed is None or params.seed == -1 else (int(params.seed) + sample) % 2**64
@@ -79,8 +81,10 @@ class Frontend:
         if prompt.priority and not self._has_priorities:
             raise RequestError("A priority other than 0 needs --scheduling-policy priority.", "priority")
         salt = prompt.cache_salt
-        if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= 1024 and salt.isprintable()):
-            raise RequestError("cache_salt must be printable text of 1 to 1024 characters.", "cache_salt")
+        if salt is not None and not (
+            isinstance(salt, str) and len(salt) <= 1024 and salt.encode(errors="replace").decode() == salt
+        ):
+            raise RequestError("cache_salt must be text of at most 1024 characters.", "cache_salt")
 
     def _stable_length(self, token_ids: list[int]) -> int | None:
         """Up to the end of the last turn. What follows opens the reply, with markers that the next turn drops."""

@@ -100,7 +100,8 @@ def _without_boms(folder: Path) -> Iterator[Path]:
     """transformers refuses JSON that starts with a BOM, and would put a template's BOM in every prompt."""
     contents = {path: path.read_bytes() for path in small_files(folder)}
     for path in contents:
-        check_not_pointer(path)
+        if path.name != "tokenizer.model" or folder / "tokenizer.json" not in contents:  # Beside that, it is not read.
+            check_not_pointer(path)
     if not any(content.startswith(codecs.BOM_UTF8) for content in contents.values()):
         yield folder
         return

@@ -18,7 +18,7 @@ from jaxserve.errors import JaxserveError, StartupError
 
 ROUTER_REQUIREMENT = "vllm-router==0.1.17"
 LOOPBACK = "127.0.0.1"
-STOP_SECONDS = 60
+STOP_SECONDS = 30  # beyond --shutdown-timeout
 # By default, the router has each prompt tokenised by every replica, and checks on them only once a minute.
 ROUTER_FLAGS = ["--policy=round_robin", "--worker-startup-check-interval=1", "--health-check-interval-secs=5"]
 
@@ -39,23 +39,28 @@ def main(argv: list[str]) -> None:
     *ports, metrics_port = range(config.port + 1, config.port + len(environments) + 2)
     if config.nnodes > 1:
         raise StartupError("Each replica runs on this host alone, so --nnodes cannot apply.")
+    if config.ssl_certfile:
+        raise StartupError("The router speaks plain HTTP, so --ssl-certfile cannot apply. Put a TLS proxy before it.")
     if not config.port or metrics_port > 65535:
         raise StartupError(f"--port must be a real port with {len(ports) + 1} more after it, not {config.port}.")
     router_program = find_router()
 
-    with stopped_at_exit() as processes:
+    with stopped_at_exit(config.shutdown_timeout) as processes:
         replicas = {}
         for port, environment in zip(ports, environments, strict=True):
             command = [sys.executable, "-P", "-m", "jaxserve", "serve", *flags, f"--host={LOOPBACK}", f"--port={port}"]
             url = f"http://{LOOPBACK}:{port}"
-            replicas[url] = subprocess.Popen(command, env=os.environ | environment)
+            replicas[url] = subprocess.Popen(command, env=os.environ | environment, start_new_session=True)
             processes.append(replicas[url])
             say(f"The replica at {url} is process {replicas[url].pid}. {' '.join(map('='.join, environment.items()))}")
         wait_until_healthy(replicas)
         command = [router_program, f"--host={config.host}", f"--port={config.port}", "--worker-urls", *replicas]
         command += [f"--prometheus-host={LOOPBACK}", f"--prometheus-port={metrics_port}", *ROUTER_FLAGS]
-        router = subprocess.Popen([*command, *argv[end + 1 :]], env=os.environ | {"NO_PROXY": LOOPBACK})
+        variables = os.environ | {"NO_PROXY": LOOPBACK}
+        router = subprocess.Popen([*command, *argv[end + 1 :]], env=variables, start_new_session=True)
         processes.append(router)
+        if config.api_keys:
+            say("The key does not guard the router's own routes, such as /add_worker. Keep its port private.")
         say(f"The router on port {config.port} is process {router.pid}.")
         watch(router, replicas)
 
@@ -131,7 +136,8 @@ def watch(router: subprocess.Popen, replicas: dict[str, subprocess.Popen]) -> No
 
 
 @contextlib.contextmanager
-def stopped_at_exit() -> Iterator[list[subprocess.Popen]]:
+def stopped_at_exit(drain_seconds: float) -> Iterator[list[subprocess.Popen]]:
+    """Start each in a session of its own: Ctrl-C would otherwise reach it twice, and a second signal ends a drain."""
     processes: list[subprocess.Popen] = []
     endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     for ending in endings:
@@ -141,13 +147,20 @@ def stopped_at_exit() -> Iterator[list[subprocess.Popen]]:
     finally:
         for ending in endings:
             signal.signal(ending, signal.SIG_IGN)  # A second signal must not leave some of them running.
-        for process in processes:
-            process.terminate()
-        deadline = time.monotonic() + STOP_SECONDS
-        for process in processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
-            process.kill()
+        # The router is last, and carries the replicas' streams until they have drained.
+        replicas = [process for process in processes if "jaxserve" in process.args]
+        stop(replicas, drain_seconds + STOP_SECONDS)
+        stop(processes[len(replicas) :], STOP_SECONDS)
+
+
+def stop(processes: list[subprocess.Popen], seconds: float) -> None:
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(max(deadline - time.monotonic(), 0))
+        process.kill()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def test_seeded_checkpoints_give_their_goldens(seeded, name):
 
 @pytest.mark.triton
 def test_the_triton_source_gives_them_too(seeded):
-    """The rehearsal of `scripts/gpu-check` does this for every architecture."""
+    """`scripts/full-check tiny` does this for every architecture."""
     check_cases(
         LLM(seeded("qwen3_sliding"), kernels="interpret", **SMALL), golden_cases("qwen3_sliding"), ignore_eos=True
     )

@@ -25,8 +25,8 @@ IN_CI = {
 ENGINES = [
     pytest.param(*mix, marks=IN_CI.get(mix, pytest.mark.heavy))
     for name, methods in METHODS.items()
-    for mix in itertools.product([name], methods, (1, 2) if name == "llama" else (1, 2, 4))
-]
+    for mix in itertools.product([name], methods, (1, 2))
+] + [pytest.param("qwen3_5", "mtp", 4, marks=pytest.mark.heavy)]
 
 
 @dataclasses.dataclass

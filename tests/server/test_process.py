@@ -123,6 +123,7 @@ def test_sigterm_lets_a_stream_finish_and_refuses_new_work(seeded):
             next(events)
             with server.engine_paused():
                 server.process.terminate()
+                engine.terminate()  # as systemd does
                 wait_until(lambda: server.http.get("/health").status_code == 503)
                 refused = server.http.post(COMPLETIONS, json={"prompt": "a"})
                 assert (refused.status_code, "shutting down" in refused.text, server.load()) == (503, True, 1)

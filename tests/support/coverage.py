@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from pathlib import Path
 
 _TESTS = Path(__file__).parents[1]
@@ -15,7 +16,7 @@ def mentions(test, name):
         if (used := wanted.pop()) in definitions and used not in sources:
             sources[used] = ast.unparse(definitions[used])
             wanted += [getattr(node, "id", getattr(node, "arg", None)) for node in ast.walk(definitions[used])]
-    return any(name in source.replace("-", "_") for source in sources.values())
+    return any(re.search(rf"(?<![a-z]){name}(?![a-z])", source.replace("-", "_")) for source in sources.values())
 
 
 @functools.cache

@@ -36,7 +36,7 @@ class _OrText:
 
 
 Part = TypeVar("Part")
-Items = Annotated[list[Part], pydantic.FailFast()]  # Describing every bad item of a huge list would take seconds.
+Items = Annotated[list[Part], pydantic.Field(fail_fast=True)]  # Describing each bad item would take seconds.
 Parts = Annotated[Items[Annotated[Part, BY_TYPE]], _OrText()]
 
 

@@ -1,0 +1,45 @@
+"""Reads requests' bodies, within limits on each one and on all that are in memory at once."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import anyio
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from jaxserve.server import limits
+from jaxserve.server.errors import UnavailableError
+
+LARGE_BODY_BYTES = 1 << 18
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._held = 0
+
+    @contextlib.asynccontextmanager
+    async def body_of(self, request: Request) -> AsyncIterator[bytes]:
+        _check_size(int(request.headers.get("content-length", 0)))
+        body, chunks = bytearray(), request.stream()
+        try:
+            while chunk := await _next_chunk(chunks):
+                body += chunk
+                self._held += len(chunk)
+                _check_size(len(body))
+                if len(body) > LARGE_BODY_BYTES and self._held > limits.HELD_BODY_BYTES:
+                    waiting = f"more than {limits.HELD_BODY_BYTES} bytes of requests are waiting to be read"
+                    raise UnavailableError(f"The server is full: {waiting}. Try again later.")
+            yield bytes(body)
+        finally:
+            self._held -= len(body)
+
+
+async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
+    with anyio.move_on_after(limits.UPLOAD_SILENCE_SECONDS):
+        return await anext(chunks, b"")
+    raise HTTPException(408, f"No more of the request's body came within {limits.UPLOAD_SILENCE_SECONDS} s.")
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise HTTPException(413, f"The request's body may have at most {limits.BODY_BYTES} bytes.")

@@ -42,6 +42,7 @@ class EngineConfig:
     kernels: Literal["auto", "xla", "triton", "mosaic", "interpret", "interpret-mosaic"] = option(
         "auto", "auto is triton on a GPU and xla on CPU; mosaic is for Hopper; the last two run on CPU, slowly"
     )
+    check_kernels: bool = option(True, "compare each kernel with its reference at start-up")
 
     tensor_parallel_size: int = option(1, "the devices that the model is split across, over all hosts", POSITIVE)
     enable_expert_parallel: bool = option(False, "give each device whole experts, not a slice of every expert")

@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.errors import StartupError
-from jaxserve.models.calls import Call
+from jaxserve.models.calls import Call, MoeCall
 from jaxserve.runner.probes import Form, Noise, probe
 from pallas_kernels.backend import Backend, Implementation, Operation
 
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 # rule's chunks six times. The bounds are at least twice what that adds up to.
 _EPSILONS: dict[Operation, int] = {"attention": 4, "moe": 4, "fp8_linear": 4, "causal_conv": 4, "gated_delta": 6}
 _FLOAT32_TOLERANCE = 1e-4  # The order of long sums counts for more than one rounding here. TF32 would exceed it.
+_TILE_TOKENS = 16, 32, 64  # all but the largest
+_CRASHES = re.compile("CUDA_ERROR_(ILLEGAL|MISALIGNED|LAUNCH_FAILED|HARDWARE)")  # Nothing runs after one of these.
 _ARE_THE_REFERENCE = {("kv_write", "xla"), ("route", "xla")}
 PLEASE_REPORT = "Please report this, with the output of `jaxserve doctor MODEL --json`."
 
@@ -64,7 +67,10 @@ def tolerance(call: Call) -> float:
 def forms_for(call: Call, backend: Backend, is_gpu: bool) -> tuple[Form, ...]:
     """A prefill has decodes in it. So on a CPU, a small step is only for the products that have a method for one."""
     if is_gpu:
-        return Form(16), Form(2048)
+        # Each size of tile is a program of its own. A mixture chooses by twice the tokens that an expert gets.
+        spread = max(call.experts // (2 * call.top_k), 1) if isinstance(call, MoeCall) else 1
+        between = [tile * spread for tile in _TILE_TOKENS] if call.operation in ("moe", "fp8_linear") else []
+        return tuple(map(Form, sorted({16, *between, max(2048, 128 * spread)})))
     has_two_methods = call.operation in ("moe", "fp8_linear") and call.kernel(backend) != "xla"
     return (Form(16, is_light=True),) * has_two_methods + (Form(64, is_light=True),)
 
@@ -81,6 +87,7 @@ def check_kernels(
     if backend.name == "xla" and device.platform != "gpu":  # Checking would cost more than compiling the model.
         logger.info("No custom kernel is in use, so none is checked. `jaxserve doctor` checks the CPU's own path.")
         return backend
+    logger.info("Checking the kernels against their references. If this hangs, use --kernels xla.")
     started = time.monotonic()
     while True:
         outcomes = compare(calls, backend, device)
@@ -106,7 +113,8 @@ def check_kernels(
 
 def remedy(backend: Backend, operation: Operation, device: jax.Device) -> str:
     if backend.implementation(operation) == "xla":
-        return f"No other kernel can take its place: try another --dtype, or reinstall JAX. {PLEASE_REPORT}"
+        advice = "try another --dtype, or reinstall JAX. --no-check-kernels serves without this check."
+        return f"No other kernel can take its place: {advice} {PLEASE_REPORT}"
     if device.platform == "gpu":
         return f"--kernels auto replaces a kernel that fails, and --kernels xla uses no custom ones. {PLEASE_REPORT}"
     return f"Use --kernels xla. {PLEASE_REPORT}"
@@ -131,6 +139,9 @@ def compare(calls: Sequence[Call], backend: Backend, device: jax.Device) -> list
                 if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
                     raise  # That is no fault of the kernel's.
                 outcomes[key] = outcome(math.nan, f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}")
+                if _CRASHES.search(str(error)):
+                    advice = f"{outcomes[key].problem} Use --kernels xla. {PLEASE_REPORT}"
+                    raise StartupError(f"A kernel crashed the GPU. {advice}") from None
             if outcomes[key].passed:
                 _passed[key] = outcomes[key]
     return [outcomes[key] for key in keys]

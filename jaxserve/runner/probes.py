@@ -29,9 +29,9 @@ from pallas_kernels.moe import Experts, fused_moe, route
 from pallas_kernels.moe import reference as moe_reference
 from pallas_kernels.paged_attention import RaggedBatch, paged_attention
 from pallas_kernels.paged_attention import reference as attention_reference
+from pallas_kernels.paged_attention.plan import DECODE_TOKENS
 from pallas_kernels.pool import pool_dtype
 
-_DECODE_TOKENS = 16  # The kernels change their method above this.
 _FP8_RMS = 128  # of codes drawn evenly, to the nearest power of two
 
 
@@ -44,12 +44,12 @@ class Form:
 
     @property
     def name(self) -> str:
-        return "decode" if self.tokens <= _DECODE_TOKENS else "prefill"
+        return "decode" if self.tokens <= DECODE_TOKENS else "prefill"
 
     def sequences(self, context: int) -> tuple[np.ndarray, np.ndarray]:
         """Each one's tokens in this step and in all. The second holds drafts, and the last is padding."""
         runs = [(1, context), (4, context - 5), (1, 1), (1, 37)]
-        if self.tokens > _DECODE_TOKENS:
+        if self.tokens > DECODE_TOKENS:
             runs += [(17, 17), (min(self.tokens - 27, 150), context - 9)]  # 150 is several tiles and chunks.
         counts, lengths = np.array([*runs, (0, 0)], np.int32).T
         return counts, lengths

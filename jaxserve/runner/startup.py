@@ -142,11 +142,15 @@ def _start_runner(
 ) -> tuple[DeviceRunner, Setup]:
     started = time.monotonic()
     setup = set_up(config, checkpoint, hosts)
-    with setup.explaining_out_of_memory():  # Before the weights arrive, the check has all of the memory.
-        own_device, may_replace = setup.mesh.local_devices[0], config.kernels == "auto"
-        setup = setup.using(
-            check_kernels(setup.calls, setup.device.backend, own_device, may_replace=may_replace, gather=hosts.gather)
-        )
+    if config.check_kernels:
+        with setup.explaining_out_of_memory():  # Before the weights arrive, the check has all of the memory.
+            backend, own_device = setup.device.backend, setup.mesh.local_devices[0]
+            may_replace = config.kernels == "auto"
+            setup = setup.using(
+                check_kernels(setup.calls, backend, own_device, may_replace=may_replace, gather=hosts.gather)
+            )
+    else:
+        logger.warning("KERNELS NOT CHECKED. With --no-check-kernels, a faulty kernel gives wrong answers unnoticed.")
     _announce(setup)
     setup.load_weights()
     runner = setup.start_runner(warm_up=warm_up)
@@ -192,7 +196,14 @@ def _identity(
         names = sorted(name for name, (shape, stored) in files.layout.items() if shape and stored[0] in "BF")
         for name in names[:: len(names) // 64 + 1]:
             weights.update(files.read(name, (slice(0, 1),)).tobytes())
-    options = ("dtype", "enable_expert_parallel", "speculative_config", "max_logprobs", "enforce_eager")
+    options = (
+        "dtype",
+        "enable_expert_parallel",
+        "speculative_config",
+        "max_logprobs",
+        "enforce_eager",
+        "check_kernels",
+    )
     return {
         "the versions of jaxserve and JAX": (__version__, jax.__version__),
         **{"--" + name.replace("_", "-"): getattr(config, name) for name in options},

@@ -15,6 +15,7 @@ from jaxserve.models import build_model
 from jaxserve.models.loading import weight_bytes
 from jaxserve.planning import plan_deployment
 from jaxserve.runner.sizing import state_bytes_per_slot, workspace_bytes
+from pallas_kernels.backend import Backend
 from tests.support.gpu_programs import A100, H100, SETUPS, gpu_programs
 from tests.support.no_device import compile_with_dump
 from tests.support.shapes import LLAMA_8B, published_config
@@ -164,3 +165,17 @@ def test_a_setups_whole_step_compiles_for_its_gpu_within_what_plan_allowed(share
         assert held == planned
         assert compiled[forward].memory_analysis().argument_size_in_bytes <= planned + tables
         assert held + tables + in_flight <= plan.budget_bytes
+
+
+@pytest.mark.heavy
+def test_a_step_on_the_mosaic_kernels_stays_within_the_workspace_too(shared_models):
+    whole, period = (published_config(shared_models, "Qwen3.5-35B-A3B-FP8", depth) for depth in (None, 4))
+    device = dataclasses.replace(H100, backend=Backend("mosaic", 90))
+    model, capacity, programs = gpu_programs(whole, period, device)
+    compiled = programs.forward.whole[8192]
+    memory = compiled.memory_analysis()
+    assert "mosaic_gpu" in compiled.as_text()
+    assert memory.alias_size_in_bytes >= own_bytes(programs.forward.cache.pools)
+    used = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    no_sampling = dataclasses.replace(capacity, max_num_seqs=1)
+    assert used < workspace_bytes(model, no_sampling, dataclasses.replace(device, is_gpu=False))

@@ -16,6 +16,7 @@ from jaxserve.runner.kernel_check import check_kernels, compare, error_program, 
 from jaxserve.runner.probes import Form
 from jaxserve.server.metrics import Metrics
 from pallas_kernels.backend import Backend
+from pallas_kernels.fp8_linear.tiles import FP8
 from tests.support.expected import check_cases, golden_cases
 from tests.support.gpu_programs import SETUPS
 from tests.support.no_device import abstract, gpu_mesh
@@ -149,6 +150,37 @@ def test_a_named_kernel_that_fails_stops_start_up(plant, seeded):
     plant("attention", raises)
     with pytest.raises(StartupError, match=r"triton kernel for attention raised .*no kernel image.* Use --kernels xla"):
         LLM(seeded("llama"), kernels="interpret", **SMALL)
+
+
+def test_the_check_can_be_left_out_with_a_warning(plant, seeded, log):
+    plant("attention", raises)
+    LLM(seeded("llama"), kernels="interpret", check_kernels=False, **SMALL)
+    assert "KERNELS NOT CHECKED" in log.text
+
+
+def test_a_crash_blames_its_own_kernel_and_replaces_nothing(plant):
+    def crashes(kernel, **arguments):
+        raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access was encountered")
+
+    plant("route", crashes)
+    with pytest.raises(StartupError, match=r"crashed the GPU. The triton kernel for route .* Use --kernels xla"):
+        check_kernels([ROUTE], INTERPRET, jax.devices()[0], may_replace=True)
+
+
+@pytest.mark.parametrize("call", [LINEAR, MIXTURE, dataclasses.replace(MIXTURE, experts=128)])
+def test_a_gpu_checks_every_tile_of_the_products(monkeypatch, call):
+    module = importlib.import_module(f"pallas_kernels.{call.operation}.triton")
+    tiles, choose = [], module.choose_tile
+
+    def stop_at_the_choice(*arguments):
+        tiles.append(choose(*arguments))
+        raise LookupError
+
+    monkeypatch.setattr(module, "choose_tile", stop_at_the_choice)
+    for form in forms_for(call, INTERPRET, is_gpu=True):
+        with pytest.raises(LookupError):
+            error_program(call, form, INTERPRET).trace(jnp.uint32(0))
+    assert set(tiles) == set(FP8[INTERPRET.capability])
 
 
 @slow

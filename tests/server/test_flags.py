@@ -28,6 +28,7 @@ TESTED = {
         "test_ignore_weights_skips_an_extra_tensor_but_not_a_needed_one": "ignore_weights",
         "test_fp8_weights_stay_fp8_unless_they_are_stored_otherwise": "quantization",
     },
+    "runner/test_kernel_check.py": {"test_the_check_can_be_left_out_with_a_warning": "check_kernels"},
     "runner/test_sharding.py": {"test_a_split_model_gives_its_goldens": "tensor_parallel_size enable_expert_parallel"},
     "runner/test_sizing.py": {
         "test_the_pool_is_no_larger_than_it_needs_or_was_asked_to_be": (

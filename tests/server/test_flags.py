@@ -10,8 +10,8 @@ import pytest
 
 from jaxserve import RequestError, SamplingParams, StartupError
 from jaxserve.cli import parse_flags
-from jaxserve.config import ServerConfig
-from jaxserve.options import as_flag
+from jaxserve.config import EngineConfig, ServerConfig
+from jaxserve.options import as_flag, build_config
 from jaxserve.text.template import Chat
 from jaxserve.vllm_options import NOT_SUPPORTED, WITHOUT_EFFECT
 from tests.support.coverage import mentions
@@ -109,7 +109,14 @@ def parse_with(name, kind):
     return parse_flags(ServerConfig, ["m", as_flag(name), *values])
 
 
-@pytest.mark.parametrize("name", NOT_SUPPORTED)
+@pytest.mark.parametrize("name", ["shutdown_timeout", "ssl_cert_reqs"])
+def test_offline_takes_only_the_default_of_these_server_flags(name):
+    assert build_config(EngineConfig, {"model": "m", name: 0}) == EngineConfig(model="m")
+    with pytest.raises(StartupError, match=f"{name} 1 is not supported"):
+        build_config(EngineConfig, {"model": "m", name: 1})
+
+
+@pytest.mark.parametrize("name", sorted(NOT_SUPPORTED.keys() - FLAGS))
 def test_a_flag_that_is_not_built_is_refused_by_name(name):
     with pytest.raises(StartupError, match=f"{as_flag(name)} .*not supported"):
         parse_with(name, NOT_SUPPORTED[name][0])

@@ -4,15 +4,14 @@ import functools
 import re
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
-_STREAMED_ROWS = 4
-_BLOCKED_ROWS = range(8, 33) if jax.__version_info__ >= (0, 11, 2) else ()  # jax 0.10 would widen the whole weight.
-_BLOCKS = (48, 32)  # rows of a weight
+_TILED_ROWS = 32
+_TILE = (4, 3)  # tokens by rows of a weight: their sums and operands fill AVX2's 16 registers
+_BLOCK = 8  # neighbouring rows of a weight, whose results are then moved as one vector
 _UNPACKED_ROWS = range(16, 33)
 _BAND_ELEMENTS = 1 << 21
 _RUN = 256
@@ -38,23 +37,22 @@ def compiler_options(dtype: DTypeLike) -> dict[str, str | int]:
         "xla_cpu_experimental_ynn_fusion_type": f"LIBRARY_FUSION_TYPE_{dots}",
         "xla_cpu_prefer_vector_width": 512,
         "xla_disable_hlo_passes": "tree_reduction_rewriter",
+        # A tile's sums are vectorised only if arithmetic may be reordered. The rest of fast math stays off.
+        "xla_cpu_enable_fast_math": True,
+        **{f"xla_cpu_fast_math_honor_{what}": True for what in ("nans", "infs", "division", "functions")},
     }
 
 
 def product(x: Array, matrix: Array) -> Array:
     """[T, in] by [out, in], of one dtype, gives [T, out] in float32."""
-    operand, block = operand_dtype(matrix.dtype), next((size for size in _BLOCKS if len(matrix) % size == 0), None)
-    if len(x) <= _STREAMED_ROWS:  # One pass over the weight, which a `dot` would repack at every call.
-        return _stored((matrix.astype(jnp.float32)[:, None] * _stored(x.astype(jnp.float32))).sum(axis=2)).T
+    operand = operand_dtype(matrix.dtype)
+    is_unpacked = operand == jnp.bfloat16 and len(x) in _UNPACKED_ROWS
+    if len(x) <= _TILED_ROWS and not is_unpacked:
+        return _by_tiles(x, matrix)
     if matrix.dtype == jnp.float16 and matrix.size > _BAND_ELEMENTS:
         return _by_bands(x, matrix)
-    if len(x) in _BLOCKED_ROWS and block and operand == jnp.float32:
-        # A left operand is not repacked, and as a batch it is widened a block at a time, within the cache.
-        blocks = lax.optimization_barrier(matrix.reshape(-1, block, x.shape[1])).astype(operand)
-        columns = _stored(x.astype(operand).T)
-        return _stored((blocks @ jnp.broadcast_to(columns, (len(blocks), *columns.shape))).reshape(-1, len(x))).T
     x, matrix = _stored(x.astype(operand)), matrix.astype(operand)
-    if len(x) in _UNPACKED_ROWS and operand == jnp.bfloat16:  # On the left, the weight is not repacked.
+    if is_unpacked:  # On the left, the weight is not repacked.
         return _stored(jnp.einsum("oi,ti->ot", matrix, x, preferred_element_type=jnp.float32)).T
     return jnp.einsum("ti,oi->to", x, matrix, preferred_element_type=jnp.float32)
 
@@ -74,6 +72,24 @@ def row_max(x: Array) -> Array:
         return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
     return lax.bitcast_convert_type(flip(flip(lax.bitcast_convert_type(x, jnp.int32)).max(axis=-1)), jnp.float32)
+
+
+def _by_tiles(x: Array, matrix: Array) -> Array:
+    """One pass over the weight, which is widened in registers. A `dot` would copy it at every call."""
+    (tokens, inputs), outputs = x.shape, len(matrix)
+    height, block = min(_TILE[0], tokens), min(_BLOCK, outputs)
+    x = _stored(jnp.pad(x.astype(jnp.float32), ((0, -tokens % height), (0, 0)))).reshape(height, -1, 1, inputs)
+    # A tile takes a row from each of three bands, since the CPU prefetches far-apart streams better than near ones.
+    rows = -(-outputs // (_TILE[1] * block)) * block
+    firsts = [min(first, outputs - rows) for first in range(0, outputs, rows)]  # The last band may overlap.
+    wide = matrix.astype(jnp.float32)  # Before it is sliced, or jax 0.10 would copy each band.
+    bands = [wide[first : first + rows].reshape(-1, 1, block, inputs) for first in firsts]
+    terms = [band * part for part in x for band in bands]  # each [blocks, T / height, block, in]
+    # One reduction of them all is one loop, which loads each operand once and keeps every sum in a register.
+    sums = lax.reduce(terms, [0.0] * len(terms), lambda left, right: list(map(lax.add, left, right)), [3])
+    tiles = jnp.stack(sums).reshape(height, len(bands), *sums[0].shape)
+    out = tiles.transpose(0, 3, 1, 2, 4).reshape(-1, len(bands) * rows)
+    return jnp.concatenate([out[:tokens, : firsts[-1]], out[:tokens, -rows:]], axis=1)
 
 
 def _by_bands(x: Array, matrix: Array) -> Array:

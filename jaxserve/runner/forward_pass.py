@@ -1,7 +1,7 @@
 """Puts a forward pass together from its two ends and its layers.
 
 Each kind of layer is one jitted function. On a GPU they are called inside one program, which becomes one CUDA graph.
-On CPU each is a program of its own, launched once for each layer: a launch costs microseconds there, and compiling
+On CPU each is a program of its own, launched once for each layer: a launch costs about 0.1 ms there, and compiling
 thirty unrolled layers costs thirty times as much as compiling one.
 """
 

@@ -37,7 +37,7 @@ def compiler_options(dtype: DTypeLike) -> dict[str, str | int]:
         "xla_cpu_experimental_ynn_fusion_type": f"LIBRARY_FUSION_TYPE_{dots}",
         "xla_cpu_prefer_vector_width": 512,
         "xla_disable_hlo_passes": "tree_reduction_rewriter",
-        # A tile's sums are vectorised only if arithmetic may be reordered. The rest of fast math stays off.
+        # A tile's sums are vectorised only if arithmetic may be reordered. That also drops the sign of zero.
         "xla_cpu_enable_fast_math": True,
         **{f"xla_cpu_fast_math_honor_{what}": True for what in ("nans", "infs", "division", "functions")},
     }

@@ -10,6 +10,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 _TILED_ROWS = 32
+_TILED_ROWS_IN_BFLOAT16 = 4  # Past this, the CPU's own bfloat16 products beat tiles of float32.
 _TILE = (4, 3)  # tokens by rows of a weight: their sums and operands fill AVX2's 16 registers
 _BLOCK = 8  # neighbouring rows of a weight, whose results are then moved as one vector
 _UNPACKED_ROWS = range(16, 33)
@@ -46,13 +47,12 @@ def compiler_options(dtype: DTypeLike) -> dict[str, str | int]:
 def product(x: Array, matrix: Array) -> Array:
     """[T, in] by [out, in], of one dtype, gives [T, out] in float32."""
     operand = operand_dtype(matrix.dtype)
-    is_unpacked = operand == jnp.bfloat16 and len(x) in _UNPACKED_ROWS
-    if len(x) <= _TILED_ROWS and not is_unpacked:
+    if len(x) <= (_TILED_ROWS_IN_BFLOAT16 if operand == jnp.bfloat16 else _TILED_ROWS):
         return _by_tiles(x, matrix)
     if matrix.dtype == jnp.float16 and matrix.size > _BAND_ELEMENTS:
         return _by_bands(x, matrix)
     x, matrix = _stored(x.astype(operand)), matrix.astype(operand)
-    if is_unpacked:  # On the left, the weight is not repacked.
+    if len(x) in _UNPACKED_ROWS:  # On the left, the weight is not repacked.
         return _stored(jnp.einsum("oi,ti->ot", matrix, x, preferred_element_type=jnp.float32)).T
     return jnp.einsum("ti,oi->to", x, matrix, preferred_element_type=jnp.float32)
 

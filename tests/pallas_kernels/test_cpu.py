@@ -42,8 +42,9 @@ def test_a_tile_keeps_what_is_not_finite_to_its_own_token():
 
 
 @pytest.mark.parametrize("rows", [1, 8])
-def test_a_tiles_sums_are_vectorised(rows):
+def test_a_tiles_sums_are_vectorised(rows, monkeypatch):
     """Added in order, every one is lost beside 2 ** 24. In lanes, only those in its lane are."""
+    monkeypatch.setattr(cpu, "has_bfloat16_products", lambda: False)
     x, matrix = np.ones((rows, 576), jnp.bfloat16), np.ones((96, 576), jnp.bfloat16)
     matrix[:, 0] = 2**24
     assert (compiled_product(x, matrix)(x, matrix) > 2**24 + 400).all()
@@ -68,7 +69,7 @@ def test_bands_of_float16_cover_a_weight_that_they_do_not_divide():
     np.testing.assert_allclose(compiled_product(x, matrix)(x, matrix), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("rows", [16, 32, 128])
+@pytest.mark.parametrize("rows", [8, 16, 32, 128])
 def test_a_dot_does_not_widen_bfloat16_where_the_cpu_can_multiply_it(rows, monkeypatch):
     monkeypatch.setattr(cpu, "has_bfloat16_products", lambda: True)
     x, matrix = (jax.ShapeDtypeStruct((count, 576), jnp.bfloat16) for count in (rows, 960))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxserve.errors import RequestError, did_you_mean
+from jaxserve.text.notes import says_nothing
 
 Message = dict[str, Any]
 
@@ -17,12 +18,12 @@ class ImageSource(NamedTuple):
     given: Any  # a URL; or offline a Pillow image, an array or a file's bytes
 
 
-_LITELLM_EXTRAS = "provider_specific_fields"  # its copy of a reply's other fields, which it sends back
+_TEXT_PARTS = ("text", "refusal")  # Each has its text under the key of that name.
 _KEYS_BY_ROLE = {
     "system": (),
     "developer": (),
     "user": (),
-    "assistant": ("tool_calls", "reasoning", "reasoning_content", "refusal", "annotations", "parsed", _LITELLM_EXTRAS),
+    "assistant": ("tool_calls", "reasoning", "reasoning_content", "refusal"),
     "tool": ("tool_call_id",),
 }
 
@@ -43,7 +44,7 @@ def images_in(messages: Sequence[Mapping[str, Any]]) -> tuple[ImageSource, ...]:
         if isinstance(content := messages[number].get("content"), list | tuple)
         for at, part in enumerate(content)
     )
-    return tuple(_image(part, where) for where, part in parts if not isinstance(part, str) and part["type"] != "text")
+    return tuple(_image(part, where) for where, part in parts if _part(part, where)["type"] == "image")
 
 
 def image_source(given: Any, where: str) -> ImageSource:
@@ -117,6 +118,8 @@ def _message(given: Any, where: str, keep_parts: bool, keep_developer: bool) -> 
         raise _invalid(f"{where}.role", f"must be one of {', '.join(_KEYS_BY_ROLE)}, not {role!r}")
     given = _object(given, where, ("role", "content", "name", *_KEYS_BY_ROLE[role]))
     content = given.get("content", "")
+    if content == "":
+        content = given.get("refusal", "")
     if isinstance(content, list | tuple):
         content = [_part(part, f"{where}.content[{at}]") for at, part in enumerate(content)]
     elif not isinstance(content, str):
@@ -145,24 +148,25 @@ def _part(given: Any, where: str) -> dict[str, str]:
     if (kind := _object(given, where).get("type")) in ("image_url", "image_pil"):
         _image(given, where)
         return {"type": "image"}
-    if kind != "text":
+    if kind not in _TEXT_PARTS:
         medium = next((f": {name} is not supported" for name in ("video", "audio") if name in str(kind)), "")
         raise _invalid(f"{where}.type", f"must be text or image_url, not {kind!r}{medium}")
-    return {"type": "text", "text": _string(_object(given, where, ("type", "text", "cache_control")), "text", where)}
+    return {"type": "text", "text": _string(_object(given, where, ("type", kind)), kind, where)}
 
 
 def _image(given: Mapping[str, Any], where: str) -> ImageSource:
     kind = given["type"]
-    image = _object(given, where, ("type", kind, "cache_control")).get(kind)
+    image = _object(given, where, ("type", kind)).get(kind)
     if kind == "image_pil":
         return image_source(image, where)
-    link = _object({"url": image} if isinstance(image, str) else image, f"{where}.image_url", ("url", "detail"))
+    image = {"url": image} if isinstance(image, str) else image
+    link = _object(image, f"{where}.image_url", ("url", "detail", "format"))
     return ImageSource(where, _string(link, "url", f"{where}.image_url"))
 
 
 def _tool_call(given: Any, where: str) -> dict[str, Any]:
-    call = _object(given, where, ("id", "type", "function", "index", _LITELLM_EXTRAS))
-    function = _function_of(call, where, ("arguments", "parsed_arguments"))  # the SDK's copy of them
+    call = _object(given, where, ("id", "type", "function"))
+    function = _function_of(call, where, ("arguments",))
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:
@@ -183,14 +187,16 @@ def _function_of(holder: dict[str, Any], where: str, keys: tuple[str, ...]) -> d
 
 
 def _object(given: Any, where: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
-    """The mapping without its nulls. With `keys`, any other key is refused."""
+    """The mapping without its nulls. With `keys`, any other key that says something is refused."""
     if not isinstance(given, Mapping):
         raise _invalid(where, "must be an object")
     present = {key: value for key, value in given.items() if value is not None}
-    for key in present:
-        if keys is not None and key not in keys:
+    if keys is None:
+        return present
+    for key, value in present.items():
+        if key not in keys and not says_nothing(key, value):
             raise RequestError(f"{where}.{key} is not supported.{did_you_mean(str(key), keys)}", f"{where}.{key}")
-    return present
+    return {key: value for key, value in present.items() if key in keys}
 
 
 def _string(holder: dict[str, Any], key: str, where: str) -> str:

@@ -17,6 +17,7 @@ from jaxserve.text.messages import (
     prepare_messages,
     with_text_before_calls,
 )
+from jaxserve.text.notes import tool_without_notes
 from jaxserve.text.tokenizer import Tokenizer
 
 _QUESTION, _ANSWER, _RESULT = "probe-question", "probe-answer", "probe-result"
@@ -79,7 +80,7 @@ class ChatTemplate:
         self.check_variables(chat.chat_template_kwargs or {})
         variables |= {key: value for key, value in (chat.chat_template_kwargs or {}).items() if value is not None}
         variables |= {
-            "tools": list(chat.tools) if chat.tools and chat.shows_tools else None,
+            "tools": [*map(tool_without_notes, chat.tools)] if chat.tools and chat.shows_tools else None,
             "add_generation_prompt": chat.add_generation_prompt,
             "continue_final_message": chat.continue_final_message,
         }

@@ -12,7 +12,7 @@ from jaxserve.checkpoints.hub import find_checkpoint
 from jaxserve.config import EngineConfig, ServerConfig
 from jaxserve.errors import JaxserveError, StartupError
 from jaxserve.flags import Parser, flag_values, option_helps, parse_flags
-from jaxserve.gpus import GPUS
+from jaxserve.gpus import GPUS, gpu_key, parse_gib
 from jaxserve.logs import show_logs
 from jaxserve.options import as_flag, build_config
 from jaxserve.version import __version__
@@ -66,12 +66,13 @@ def _doctor(flags: Sequence[str]) -> None:
 
 def _plan(flags: Sequence[str]) -> None:
     parser = _report_parser("jaxserve plan")
-    parser.add_argument("--gpu", required=True, type=str.lower, choices=GPUS, help="the GPU to plan for")
+    parser.add_argument("--gpu", required=True, type=gpu_key, choices=GPUS, help="the GPU, or one of its generation")
+    parser.add_argument("--gpu-memory", type=parse_gib, metavar="SIZE", help="in place of its own: 40GiB, 23028MiB")
     own, config = _parse_with(parser, flags, needs_model=True)
     os.environ["JAX_PLATFORMS"] = "cpu"  # A server may be using this machine's GPUs.
     from jaxserve.planning import plan_deployment
 
-    deployment = plan_deployment(config, own.gpu)
+    deployment = plan_deployment(config, own.gpu, own.gpu_memory)
     print(json.dumps(dataclasses.asdict(deployment), indent=2) if own.json else deployment.as_text())
     if deployment.problem:
         raise StartupError(deployment.problem)

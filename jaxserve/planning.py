@@ -12,7 +12,7 @@ from jaxserve.engine.pages import pages_at_peak
 from jaxserve.engine.plan import Capacity
 from jaxserve.engine.request import ONLY_TEXT
 from jaxserve.errors import StartupError
-from jaxserve.gpus import GPUS
+from jaxserve.gpus import GPUS, Gpu
 from jaxserve.layers.linear import Embedding
 from jaxserve.layers.moe import Experts
 from jaxserve.layers.weight import Weight, part_shape, value
@@ -45,6 +45,7 @@ class Deployment:
     """The fields are the keys of `--json`. Bytes are for each device. Those with a default are None unless it fits."""
 
     gpu: str
+    gpu_memory_gib: float
     devices: int
     fits: bool
     problem: str | None
@@ -63,7 +64,8 @@ class Deployment:
     def as_text(self) -> str:
         sizes = {"budget": self.budget_bytes, "weights": self.weight_bytes, "workspace": self.workspace_bytes}
         sizes |= {_POOL_LABELS[name]: size for name, size in (self.pool_bytes or {}).items()}
-        lines = [f"{'Fits' if self.fits else 'Does not fit'} on {self.devices} x {GPUS[self.gpu].name}. On each:"]
+        card = _card(self.gpu, self.gpu_memory_gib)
+        lines = [f"{'Fits' if self.fits else 'Does not fit'} on {self.devices} x {card.name}. On each:"]
         lines += [f"  {label:22}{gib(size):>11}" for label, size in sizes.items() if size is not None]
         if self.fits:
             lines += [
@@ -80,15 +82,17 @@ class Deployment:
         return "\n".join(lines)
 
 
-def plan_deployment(config: EngineConfig, gpu: str) -> Deployment:
+def plan_deployment(config: EngineConfig, gpu: str, memory_gib: float | None = None) -> Deployment:
+    """`memory_gib` takes the place of that GPU's own memory."""
     Hosts(config)  # It refuses a split that the hosts cannot share, and connects to nothing.
     checkpoint = find_checkpoint(config.model, config.revision, config.download_dir)
     model_config = checkpoint.model_config(config.hf_overrides)
-    model, device = describe_model(config, model_config, checkpoint=checkpoint), describe_gpu(config, gpu)
+    model, card = describe_model(config, model_config, checkpoint=checkpoint), _card(gpu, memory_gib)
+    device = describe_gpu(config, gpu, memory_gib)
     check_quantization(config, model)
     without_drafts = describe_model(dataclasses.replace(config, speculative_config={}), model_config)
-    bound = round(GPUS[gpu].gigabytes_per_second * 1e9 / _bytes_per_token(without_drafts))
-    fitting = Deployment(gpu, model.split.devices, True, None, bound, device.memory, weight_bytes(model))
+    bound = round(card.gigabytes_per_second * 1e9 / _bytes_per_token(without_drafts))
+    fitting = Deployment(gpu, card.gib, model.split.devices, True, None, bound, device.memory, weight_bytes(model))
     try:
         model, capacity = fit_model(config, model, device)
     except DoesNotFitError as error:
@@ -107,11 +111,18 @@ def plan_deployment(config: EngineConfig, gpu: str) -> Deployment:
     )
 
 
-def describe_gpu(config: EngineConfig, gpu: str) -> Device:
+def describe_gpu(config: EngineConfig, gpu: str, memory_gib: float | None = None) -> Device:
     """As `open_devices` would find it, with nothing else running there."""
-    card = GPUS[gpu]
-    memory = rounded_budget((card.gib << 30) * config.gpu_memory_utilization)
+    card = _card(gpu, memory_gib)
+    memory = rounded_budget(card.memory * config.gpu_memory_utilization)
     return Device(f"the {card.name}", True, memory, choose_backend(config.kernels, card.name, card.capability))
+
+
+def _card(gpu: str, memory_gib: float | None) -> Gpu:
+    card = GPUS[gpu]
+    if memory_gib is None or memory_gib == card.gib:
+        return card
+    return card._replace(name=f"{card.name.removesuffix(' 80GB')} with {memory_gib:.4g} GiB", gib=memory_gib)
 
 
 def _wider_split(config: EngineConfig, checkpoint: Checkpoint, device: Device) -> str:

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from jaxserve.cli import main
+from jaxserve.gpus import GPUS
 from jaxserve.options import as_flag
 from tests.support.gpu_programs import SETUPS
 from tests.support.shapes import LLAMA_8B
@@ -61,6 +62,25 @@ def test_gemma_31b_does_not_fit_one_rtx_5090_and_the_advice_works(plan, shared_m
     assert plan(*flags, "-tp", 4)[0] == 0
 
 
+@pytest.mark.parametrize("gpu", ["a10g", "RTX 3090", "l4", "L40S", "NVIDIA GeForce RTX 4090", "b300"])
+def test_an_8b_model_fits_the_cards_that_people_own(plan, llama, gpu):
+    code, report, _ = plan(llama, "--gpu", gpu, "--max-model-len", 2048, "--max-num-batched-tokens", 2048)
+    assert (code, report["fits"]) == (0, True)
+    assert 0.8 < report["budget_bytes"] / GPUS[report["gpu"]].memory < 0.92
+
+
+def test_any_size_of_memory_can_be_planned_for(plan, llama):
+    def planned(size):
+        return plan(llama, "--gpu", "a100", "--gpu-memory", size, "--max-model-len", 8192)[1]
+
+    whole, half = planned(79), planned(39.5)
+    assert whole == plan(llama, "--gpu", "a100", "--max-model-len", 8192)[1]
+    assert half == planned("39.5GB") == planned("39.5 GiB") == planned("40448MiB")
+    assert (half["gpu_memory_gib"], half["fits"]) == (39.5, True)
+    assert half["budget_bytes"] == pytest.approx(whole["budget_bytes"] / 2, rel=0.03)
+    assert "A100 SXM with 12 GiB has" in planned(12)["problem"]
+
+
 def test_a_length_that_does_not_fit_is_given_one_that_does(plan, llama):
     code, report, _ = plan(llama, "--gpu", "RTX5090")
     longest = int(re.search(r"Set --max-model-len to (\d+)", report["problem"])[1])
@@ -94,6 +114,7 @@ def test_the_speed_bound_counts_only_the_weights_that_a_token_reads(plan, llama,
     [
         ("", "required: --gpu"),
         ("--gpu t4", "a100"),
+        *((f"--gpu l4 --gpu-memory {size}", "give one GPU's memory") for size in (0.9, "nan", 23028, "1TB")),
         ("--gpu a100 --kernels mosaic", "needs a Hopper GPU"),
         ("--gpu a100 --block-size 24", "power of two"),
         ("--gpu a100 -tp 3", "The sizes that work"),

@@ -18,7 +18,7 @@ from pallas_kernels.terms import Terms
 from tests.support.fused_cases import CASES, OPERATIONS, as_terms, errors, totals
 from tests.support.kernel_backends import TRITON, XLA
 from tests.support.moe_cases import TOLERANCE, dequantized, relative_error
-from tests.support.no_device import GPUS, build_kernels
+from tests.support.no_device import TARGETS, build_kernels
 
 BLOCK = (128, 128)
 
@@ -169,7 +169,7 @@ def published_calls(backend, dtype):
         *(pytest.param(name, marks=pytest.mark.heavy) for name in ("float16", "float32")),
     ],
 )
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_they_compile_to_code_that_fits_each_gpu(capability, dtype):
     backend = Backend("triton", capability)
     for call in published_calls(backend, dtype):

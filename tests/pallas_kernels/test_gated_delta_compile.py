@@ -10,7 +10,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.causal_conv import causal_conv
 from pallas_kernels.gated_delta import gated_delta
 from tests.support.kernel_step import abstract_metadata
-from tests.support.no_device import GPUS, abstract, build_kernels, compile_with_dump, gpu_mesh
+from tests.support.no_device import TARGETS, abstract, build_kernels, compile_with_dump, gpu_mesh
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
@@ -56,23 +56,23 @@ def check_kernels(capability, tokens, dtype, **shape):
 
 
 @pytest.mark.parametrize(("heads", "tokens"), [(16, 512), (32, 8192)])
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_qwen_in_bfloat16(capability, heads, tokens):
     scan = check_kernels(capability, tokens, "bfloat16", heads=heads)[-1]
     assert re.search(r"cp\.async\.cg.*0x10", scan.ptx), "chunks are fetched ahead, 16 bytes at a time"
 
 
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_qwen_in_float32(capability):
     check_kernels(capability, 2048, "float32")
 
 
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_one_token(capability):
     check_kernels(capability, 1, "bfloat16", heads=16)
 
 
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_qwen_in_float16(capability):
     check_kernels(capability, 2048, "float16")
 

@@ -9,7 +9,7 @@ import pytest
 from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention.tiles import FLOAT32, SIXTEEN_BIT, tile_sizes
 from tests.support.kernel_step import abstract_metadata, attention_step
-from tests.support.no_device import GPUS, abstract, build_kernels, compile_with_dump, gpu_mesh
+from tests.support.no_device import TARGETS, abstract, build_kernels, compile_with_dump, gpu_mesh
 
 pytestmark = pytest.mark.triton
 
@@ -42,27 +42,27 @@ def test_llama_on_an_h100():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "dim"), [(gpu, dim) for gpu in GPUS for dim in SIXTEEN_BIT[gpu]])
+@pytest.mark.parametrize(("capability", "dim"), [(gpu, dim) for gpu in TARGETS for dim in SIXTEEN_BIT[gpu]])
 def test_every_16_bit_tile(capability, dim):
     check_kernels(capability, dim, "bfloat16")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dim", FLOAT32)
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_every_float32_tile(capability, dim):
     check_kernels(capability, dim, "float32")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 @pytest.mark.parametrize(("dim", "heads", "kv_heads", "page_size"), [(16, 9, 3, 16), (80, 28, 4, 256)])
 def test_odd_shapes_in_float16(capability, dim, heads, kv_heads, page_size):
     check_kernels(capability, dim, "float16", heads=heads, kv_heads=kv_heads, page_size=page_size, window=None)
 
 
 @pytest.mark.parametrize(
-    "capability", [pytest.param(gpu, marks=pytest.mark.slow if gpu == 90 else pytest.mark.heavy) for gpu in GPUS]
+    "capability", [pytest.param(gpu, marks=pytest.mark.slow if gpu == 90 else pytest.mark.heavy) for gpu in TARGETS]
 )
 @pytest.mark.parametrize(("dim", "heads", "window"), [(256, 32, 1024), (72, 16, None)], ids=["Gemma", "tower"])
 def test_two_way_attention(capability, dim, heads, window):

@@ -9,7 +9,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.fp8_linear import fp8_linear
 from pallas_kernels.moe import Experts, fused_moe, route
 from tests.support.moe_cases import PUBLISHED_LINEARS, PUBLISHED_MIXTURES
-from tests.support.no_device import GPUS, abstract, build_kernels, compile_with_dump, gpu_mesh
+from tests.support.no_device import TARGETS, abstract, build_kernels, compile_with_dump, gpu_mesh
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
@@ -68,19 +68,19 @@ def check_kernels(capability, layer, x, *rest):
         *(("Gemma-4-26B-A4B", tokens, None) for tokens in (16, 8192)),
     ],
 )
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_published_mixtures(capability, model, tokens, block):
     names = check_kernels(capability, *mixture(capability, model, tokens, block))
     assert names == ["route_kernel", *["sort_kernel"] * (tokens > 16), "experts_kernel", "experts_kernel"]
 
 
 @pytest.mark.parametrize(("shape", "tokens"), list(zip(PUBLISHED_LINEARS * 2, (8192, 1, 32, 64), strict=False)))
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_published_linears(capability, shape, tokens):
     assert check_kernels(capability, *linear(capability, shape, tokens)) == ["fp8_linear_kernel"]
 
 
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_float32_is_exact(capability):
     """FP8 weights are the harder case, as Triton takes their few bits as leave to use TF32."""
     check_kernels(capability, *mixture(capability, "Qwen3.5-35B-A3B", 1, BLOCK, "float32"))

@@ -16,34 +16,32 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from jaxserve.gpus import GPUS
 from pallas_kernels.backend import Backend
 
-# capability: name, multiprocessors, threads on each, GiB, GB/s, MiB of L2, GHz
-GPUS = {
-    80: ("NVIDIA A100-SXM4-80GB", 108, 2048, 80, 2039, 40, 1.41),
-    90: ("NVIDIA H100 80GB HBM3", 132, 2048, 80, 3350, 50, 1.98),
-    100: ("NVIDIA B200", 148, 2048, 178, 7700, 126, 1.96),
-    120: ("NVIDIA GeForce RTX 5090", 170, 1536, 32, 1792, 96, 2.41),
-}
+CARDS = {gpu.capability: gpu for gpu in reversed(GPUS.values())}  # the first of each generation
+TARGETS = 80, 90, 100, 120
 
 
 def target_config(capability, cuda="13.0.0"):
     """XLA's GpuTargetConfigProto as text. `cuda` is the CUDA level of driver and runtime."""
-    name, cores, threads, gib, bandwidth, l2, ghz = GPUS[capability]
+    card = CARDS[capability]
     shared = Backend("triton", capability).shared_memory
     features = "feature_extension: ACCELERATED_FEATURES" if capability >= 90 else ""
     return f"""
-        platform_name: "CUDA" device_description_str: "{name}"
+        platform_name: "CUDA" device_description_str: "{card.device_kind}"
         dnn_version_info {{ major: 9 minor: 12 }}
         gpu_device_info {{
-          name: "{name}" driver_version: "{cuda}" runtime_version: "{cuda}"
+          name: "{card.device_kind}" driver_version: "{cuda}" runtime_version: "{cuda}"
           cuda_compute_capability {{ major: {capability // 10} minor: {capability % 10} {features} }}
-          core_count: {cores} fpus_per_core: {64 if capability == 80 else 128} clock_rate_ghz: {ghz}
-          device_memory_size: {gib << 30} memory_bandwidth: {bandwidth * 10**9}
-          l2_cache_size: {l2 << 20} shared_memory_per_core: {shared + 1024}
+          core_count: {card.multiprocessors} fpus_per_core: {64 if capability == 80 else 128}
+          clock_rate_ghz: {card.gigahertz}
+          device_memory_size: {card.memory} memory_bandwidth: {card.gigabytes_per_second * 10**9}
+          l2_cache_size: {card.l2_mib << 20} shared_memory_per_core: {shared + 1024}
           shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
           registers_per_core_limit: 65536 registers_per_block_limit: 65536
-          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {threads}
+          threads_per_warp: 32 threads_per_block_limit: 1024
+          threads_per_core_limit: {card.threads_per_multiprocessor}
           thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
           block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
         }}"""

@@ -12,6 +12,7 @@ import pydantic_core
 
 from jaxserve.errors import RequestError, did_you_mean
 from jaxserve.server import limits
+from jaxserve.server.allowed_tools import narrowed
 from jaxserve.server.field_schemas import (
     BOOLEAN,
     LOGIT_BIAS,
@@ -32,9 +33,9 @@ from jaxserve.server.field_schemas import (
     one_of,
 )
 from jaxserve.text.grammar.structured import StructuredOutputsParams
-from jaxserve.text.params import SamplingParams, Unset
+from jaxserve.text.params import SamplingParams, Unset, whole
 
-_ANY: Any = object()
+ANY: Any = object()
 _METADATA = dict.fromkeys(
     (
         "user",
@@ -47,44 +48,60 @@ _METADATA = dict.fromkeys(
         "prompt_cache_options",
         "prediction",
         "session_id",
+        "cache_control",
     ),
-    _ANY,
+    ANY,
 )
-# vLLM's fields that jaxserve does not build, each with the value that asks for nothing.
+# vLLM's and OpenAI's fields that jaxserve does not build, each with the value that asks for nothing.
 _NOT_SUPPORTED: dict[str, Any] = {
     "modalities": ["text"],
     "best_of": 1,
     "use_beam_search": False,
     "length_penalty": 1,
-    "suffix": None,
+    "suffix": "",
     # vllm-router adds these four to every request.
     "no_stop_trim": False,
     "return_hidden_states": False,
     "separate_reasoning": True,
     "stream_reasoning": True,
-    **dict.fromkeys(("documents", "logprob_token_ids", "repetition_detection", "stream_interval", "vllm_xargs")),
-    **dict.fromkeys(("mm_processor_kwargs", "kv_transfer_params", "functions", "function_call", "prompt_embeds")),
+    **{name: [] for name in ("documents", "logprob_token_ids", "functions")},
+    **{name: {} for name in ("vllm_xargs", "mm_processor_kwargs", "kv_transfer_params")},
+    **dict.fromkeys(("repetition_detection", "stream_interval", "function_call", "prompt_embeds")),
+    **dict.fromkeys(("audio", "moderation", "web_search_options")),
 }
 
 
 class Strict(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True)
     tolerated: ClassVar[dict[str, Any]] = {}  # other fields, with the value at which they are let through
+    refuses_unknown: ClassVar[bool] = True
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_other_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        present = {name: value for name, value in given.items() if value is not None}
+        present = {name: whole(value) for name, value in given.items() if value is not None}
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for name, value in present.items():
-            if name in known or cls.tolerated.get(name) in (_ANY, value):
+            if name in known or cls.tolerated.get(name) in (ANY, value):
                 continue
             if name in cls.tolerated:
                 raise RequestError(f"{name} is not supported in this version of jaxserve.", name)
-            raise RequestError(f"Unknown field {name}.{did_you_mean(name, known)}", name)
+            if cls.refuses_unknown:
+                raise RequestError(f"Unknown field {name}.{did_you_mean(name, known)}", name)
         return present
+
+
+def explained(problem: pydantic_core.ErrorDetails, path: str, param: str) -> RequestError:
+    """pydantic's complaint about the field at `path`, in our words."""
+    context = problem.get("ctx", {})
+    if isinstance(refusal := context.get("error"), RequestError):
+        return RequestError(f"In {path}: {refusal}", f"{path}.{refusal.param}") if path else refusal
+    if expected := context.get("expected_tags") or context.get("expected"):
+        given = context.get("tag", problem["input"])
+        return RequestError(f"In {path}: {given!r:.100} is not supported. It may be {expected}.", param)
+    return RequestError(f"{path}: {problem['msg']}.", param)
 
 
 class Body(Strict):
@@ -107,20 +124,18 @@ class Body(Strict):
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
         path = ".".join(map(str, problem["loc"][:2]))
-        if isinstance(refusal := problem.get("ctx", {}).get("error"), RequestError):
-            raise RequestError(f"In {path}: {refusal}", f"{path}.{refusal.param}") if path else refusal
-        raise RequestError(f"{path}: {problem['msg']}.", str(problem["loc"][0]))
+        raise explained(problem, path, path.partition(".")[0])
 
 
 class StreamOptions(Strict):
-    tolerated: ClassVar[dict[str, Any]] = {"include_obfuscation": _ANY}
+    tolerated: ClassVar[dict[str, Any]] = {"include_obfuscation": ANY}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class JsonSchemaFormat(Strict):
-    tolerated: ClassVar[dict[str, Any]] = dict.fromkeys(("name", "description", "strict"), _ANY)  # It is always strict.
+    tolerated: ClassVar[dict[str, Any]] = dict.fromkeys(("name", "description", "strict"), ANY)  # It is always strict.
 
     json_schema: dict[str, Any] = pydantic.Field(alias="schema")
 
@@ -131,7 +146,7 @@ class ResponseFormat(Strict):
 
 
 class StructuredOutputs(Strict):
-    tolerated: ClassVar[dict[str, Any]] = {"disable_additional_properties": False, "disable_fallback": _ANY}
+    tolerated: ClassVar[dict[str, Any]] = {"disable_additional_properties": False, "disable_fallback": ANY}
 
     json_schema: Any = pydantic.Field(None, alias="json", json_schema_extra=any_of(OBJECT, TEXT, NULL))
     regex: Any = described(TEXT)
@@ -260,6 +275,13 @@ class ConversationFields(Strict):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _tell_the_template(self) -> Self:
+        if self.verbosity:
+            self.chat_template_kwargs = {"verbosity": self.verbosity} | (self.chat_template_kwargs or {})
+        return self
 
 
 class ChatBody(GenerationBody, ConversationFields):
@@ -270,6 +292,11 @@ class ChatBody(GenerationBody, ConversationFields):
     include_reasoning: bool = True
     tool_choice: Any = described(TOOL_CHOICE, default="auto")
     parallel_tool_calls: bool = True
+
+    @pydantic.model_validator(mode="after")
+    def _keep_allowed_tools(self) -> Self:
+        self.tools, self.tool_choice = narrowed(self.tools, self.tool_choice)
+        return self
 
 
 class CompletionBody(GenerationBody):

@@ -115,7 +115,7 @@ def _prompt_order(messages: Sequence[Mapping[str, Any]]) -> list[int]:
 def _message(given: Any, where: str, keep_parts: bool, keep_developer: bool) -> Message:
     role = _object(given, where).get("role")
     if not isinstance(role, str) or role not in _KEYS_BY_ROLE:
-        raise _invalid(f"{where}.role", f"must be one of {', '.join(_KEYS_BY_ROLE)}, not {role!r}")
+        raise _invalid(f"{where}.role", f"{role!r:.100} is not supported. It may be {', '.join(_KEYS_BY_ROLE)}")
     given = _object(given, where, ("role", "content", "name", *_KEYS_BY_ROLE[role]))
     content = given.get("content", "")
     if content == "":
@@ -149,8 +149,8 @@ def _part(given: Any, where: str) -> dict[str, str]:
         _image(given, where)
         return {"type": "image"}
     if kind not in _TEXT_PARTS:
-        medium = next((f": {name} is not supported" for name in ("video", "audio") if name in str(kind)), "")
-        raise _invalid(f"{where}.type", f"must be text or image_url, not {kind!r}{medium}")
+        medium = next((name for name in ("video", "audio") if name in str(kind)), "that")
+        raise _invalid(f"{where}.type", f"must be text or image_url, not {kind!r:.100}: {medium} is not supported")
     return {"type": "text", "text": _string(_object(given, where, ("type", kind)), kind, where)}
 
 

@@ -55,7 +55,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
+            setattr(self, field.name, value := whole(getattr(self, field.name)))
             if value is None and field.default is not None and field.name != "max_tokens":
                 setattr(self, field.name, field.default)
             elif value is not None and value is not Unset.UNSET and not _RULES[field.name][0](value):
@@ -74,6 +74,11 @@ class SamplingParams:
 
 def is_integer(value: Any) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def whole(value: Any) -> Any:
+    """40.0 as 40. JSON has one kind of number, and sliders and other languages write integers so."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 Check = Callable[[Any], bool]

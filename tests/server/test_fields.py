@@ -171,6 +171,7 @@ ELSEWHERE = {
     "stream": "server/test_chat.py::test_each_choices_deltas_join_to_its_whole_reply",
     "stream_options": "server/test_chat.py::test_continuous_usage_counts_up",
     "chat_template": "server/test_operations.py::test_the_template_flags_take_effect_inside_a_sandbox",
+    "verbosity": "server/test_real_clients.py::test_verbosity_reaches_the_template",
     "tokens": "server/test_completions.py::test_the_small_routes",
     "cache_salt": "server/test_scheduling.py::test_usage_and_metrics_report_hits_and_a_salt_prevents_them",
     "priority": "server/test_scheduling.py::test_a_lower_priority_number_overtakes_the_queue",

@@ -10,16 +10,18 @@ import pydantic_core
 from pydantic_core import CoreSchema, core_schema
 
 from jaxserve.errors import RequestError
-from jaxserve.server.bodies import Body, ChatBody
+from jaxserve.server.bodies import Body, ChatBody, Strict, explained
 from jaxserve.server.responses import Json
 
 BY_TYPE = pydantic.Discriminator("type")
 
 
-class History(pydantic.BaseModel):
+class History(Strict):
     """A piece of the conversation. Clients send back the ids and notes that replies carried, so other keys pass."""
 
-    model_config = pydantic.ConfigDict(strict=True)
+    refuses_unknown: ClassVar[bool] = False
+    # Those of the chat route's messages would be lost here.
+    tolerated: ClassVar[dict[str, Any]] = {"tool_calls": [], "function_call": None, "reasoning_content": ""}
 
 
 def _as_parts(given: Any) -> Any:
@@ -38,6 +40,15 @@ class _OrText:
 Part = TypeVar("Part")
 Items = Annotated[list[Part], pydantic.Field(fail_fast=True)]  # Describing each bad item would take seconds.
 Parts = Annotated[Items[Annotated[Part, BY_TYPE]], _OrText()]
+
+
+def _called_directly(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise RequestError("A tool that only hosted code may call is not supported.", "direct")
+    return callers
+
+
+Callers = Annotated[Items[str], pydantic.AfterValidator(_called_directly)]
 
 
 class ChatFields(Body):
@@ -90,7 +101,5 @@ class AgentBody(ChatFields, abc.ABC):
             return validate(given)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
-        path, refusal = ".".join(map(str, problem["loc"])), problem.get("ctx", {}).get("error")
-        if not isinstance(refusal, RequestError):
-            raise RequestError(f"{path}: {problem['msg']}.", path)
-        raise RequestError(f"In {path}: {refusal}", f"{path}.{refusal.param}") if path else refusal
+        path = ".".join(map(str, problem["loc"]))
+        raise explained(problem, path, path)

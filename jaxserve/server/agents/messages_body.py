@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -9,9 +10,10 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from jaxserve.errors import RequestError
-from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, Items, Parts
-from jaxserve.server.agents.conversation import Conversation, function_tool, image_part, named_choice, text_part
-from jaxserve.server.bodies import Strict
+from jaxserve.server.agents.body import BY_TYPE, AgentBody, Callers, History, Items, Parts
+from jaxserve.server.agents.conversation import Conversation, function_tool, named_choice, text_part
+from jaxserve.server.agents.messages_content import Content, TextBlock, ToolReference, parts_of
+from jaxserve.server.bodies import ANY, Strict
 from jaxserve.server.responses import Json
 
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n?")  # It varies, and would defeat the prefix cache.
@@ -23,37 +25,6 @@ def signature_of(thought: str, *, holds_it: bool) -> str:
     if holds_it:
         return _HOLDS_THOUGHT + base64.b64encode(thought.encode()).decode()
     return hashlib.sha256(thought.encode()).hexdigest()
-
-
-class TextBlock(History):
-    type: Literal["text"]
-    text: str
-
-    def as_part(self) -> Json:
-        return text_part(self.text)
-
-
-class InlineImage(History):
-    type: Literal["base64"]
-    media_type: str
-    data: str
-
-    @property
-    def url(self) -> str:
-        return f"data:{self.media_type};base64,{self.data}"
-
-
-class LinkedImage(History):
-    type: Literal["url"]
-    url: str
-
-
-class ImageBlock(History):
-    type: Literal["image"]
-    source: Annotated[InlineImage | LinkedImage, BY_TYPE]
-
-    def as_part(self) -> Json:
-        return image_part(self.source.url)
 
 
 class ThinkingBlock(History):
@@ -72,29 +43,26 @@ class ThinkingBlock(History):
 
 
 class ToolUseBlock(History):
+    tolerated: ClassVar[dict[str, Any]] = {"toolset_name": None}
+
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
-class ToolReference(History):
-    type: Literal["tool_reference"]
-    name: str = pydantic.Field(validation_alias=pydantic.AliasChoices("tool_name", "name"))
-
-    def as_part(self) -> Json:
-        return text_part(f"The tool {self.name} is now available.")
-
-
 class ToolResultBlock(History):
+    tolerated: ClassVar[dict[str, Any]] = ToolUseBlock.tolerated
+
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Parts[TextBlock | ImageBlock | ToolReference] | None = None
-    is_error: bool | None = None
+    content: Parts[Content | ToolReference] = pydantic.Field([])
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
     def as_parts(self) -> list[Json]:
-        parts = [block.as_part() for block in self.content or ()]
-        return [text_part("Error:"), *parts] if self.is_error else parts
+        parts = parts_of(self.content)
+        return [text_part("Error:"), *parts] if self.is_error or self.status == "failed" else parts
 
 
 class ToolChangeBlock(History):
@@ -102,9 +70,18 @@ class ToolChangeBlock(History):
     tool: ToolReference
 
 
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+
+class EffortChange(Strict):
+    effort: Effort | None = None
+
+
 class SystemMessage(History):
     role: Literal["system"]
-    content: Parts[TextBlock | ToolChangeBlock]
+    content: Parts[TextBlock | ToolChangeBlock] = pydantic.Field([])
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: EffortChange = EffortChange()
 
     def add_to(self, conversation: Conversation) -> None:
         texts = (_BILLING_LINE.sub("", block.text) for block in self.content if isinstance(block, TextBlock))
@@ -113,14 +90,14 @@ class SystemMessage(History):
 
 class UserMessage(History):
     role: Literal["user"]
-    content: Parts[TextBlock | ImageBlock | ToolResultBlock]
+    content: Parts[Content | ToolResultBlock]
 
     def add_to(self, conversation: Conversation) -> None:
         """Results of tools come first, since templates want them right after their calls."""
         for block in self.content:
             if isinstance(block, ToolResultBlock):
                 conversation.answer_call(block.tool_use_id, block.as_parts())
-        conversation.say("user", [block.as_part() for block in self.content if not isinstance(block, ToolResultBlock)])
+        conversation.say("user", parts_of(block for block in self.content if not isinstance(block, ToolResultBlock)))
 
 
 class AssistantMessage(History):
@@ -134,10 +111,17 @@ class AssistantMessage(History):
             elif isinstance(block, ToolUseBlock):
                 conversation.call(block.id, block.name, block.input)
             else:
-                conversation.say("assistant", [block.as_part()])
+                conversation.say("assistant", block.as_parts())
 
 
 Message = Annotated[UserMessage | AssistantMessage | SystemMessage, pydantic.Discriminator("role")]
+
+
+def _still_shown(messages: list[Message]) -> Iterator[Message]:
+    last_question = max((at for at, message in enumerate(messages) if message.role == "user"), default=0)
+    for at, message in enumerate(messages):
+        if not (message.role == "system" and message.clear_at == "next_user_message" and at < last_question):
+            yield message
 
 
 def _tool_changes(messages: list[Message]) -> Iterator[tuple[str, bool]]:
@@ -146,15 +130,17 @@ def _tool_changes(messages: list[Message]) -> Iterator[tuple[str, bool]]:
         if isinstance(block, ToolChangeBlock):
             yield block.tool.name, block.type == "tool_addition"
         elif isinstance(block, ToolResultBlock):
-            yield from ((found.name, True) for found in block.content or () if isinstance(found, ToolReference))
+            yield from ((found.name, True) for found in block.content if isinstance(found, ToolReference))
 
 
 class ClientTool(Strict):
-    tolerated: ClassVar[dict[str, Any]] = {"type": "custom", "allowed_callers": ["direct"]}
+    tolerated: ClassVar[dict[str, Any]] = {"type": "custom"}
 
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
+    input_examples: Items[dict[str, Any]] = pydantic.Field([])
+    allowed_callers: Callers | None = None
     strict: bool = False
     defer_loading: bool = False
     eager_input_streaming: bool = True  # Arguments always stream.
@@ -164,8 +150,14 @@ class ClientTool(Strict):
     @classmethod
     def _refuse_anthropics_own(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("type") not in (None, "custom"):
-            raise RequestError(f"{given['type']} is a tool of Anthropic's servers, and jaxserve has none.", "type")
+            raise RequestError(f"{given['type']} is not supported: it is a tool of Anthropic's servers.", "type")
         return given
+
+    def as_function(self) -> Json:
+        """Every template shows a description, and few would show examples anywhere else."""
+        examples = (f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples)
+        description = "\n".join(filter(None, [self.description, *examples])) or self.description
+        return function_tool(self.name, description, self.input_schema, self.strict)
 
 
 class FreeChoice(Strict):
@@ -186,9 +178,11 @@ class OneTool(Strict):
 
 
 class Thinking(Strict):
+    tolerated: ClassVar[dict[str, Any]] = {"block_binding": ANY}  # Thoughts are bound to no conversation.
+
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "updates", "titles", "omitted"] = "summarized"  # It is shown whole, or not at all.
 
 
 class OutputFormat(Strict):
@@ -196,8 +190,9 @@ class OutputFormat(Strict):
     json_schema: dict[str, Any] = pydantic.Field(alias="schema")
 
 
-class OutputConfig(Strict):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+class OutputConfig(EffortChange):
+    tolerated: ClassVar[dict[str, Any]] = {"task_budget": None}
+
     format: OutputFormat | None = None
 
 
@@ -205,14 +200,31 @@ class KeepThinking(Strict):
     """The one edit that changes nothing."""
 
     type: Literal["clear_thinking_20251015"]
-    keep: Literal["all"]
+    keep: Any = pydantic.Field(None, validate_default=True)
+
+    @pydantic.field_validator("keep")
+    @classmethod
+    def _keeps_all(cls, keep: Any) -> Any:
+        if keep not in ("all", {"type": "all"}):
+            raise ValueError('an edit that removes thoughts is not supported, only keep: "all"')
+        return keep
 
 
 class ContextManagement(Strict):
-    edits: Items[KeepThinking] = pydantic.Field([])
+    edits: Items[Annotated[KeepThinking, BY_TYPE]] = pydantic.Field([])
 
 
 class CountTokensBody(AgentBody):
+    tolerated: ClassVar[dict[str, Any]] = AgentBody.tolerated | {
+        "mcp_servers": [],
+        "resumption": {"type": "disabled"},
+        **dict.fromkeys(("container", "compaction", "thread")),
+        # Where and how fast Anthropic would run it, who pays, and what answers if its model declines.
+        **dict.fromkeys(("inference_geo", "speed", "server_timeout_minutes", "billing_policy", "diagnostics"), ANY),
+        **dict.fromkeys(("fallbacks", "fallback_credit_token"), ANY),
+        # Headers, which gateways copy into the body.
+        **dict.fromkeys(("anthropic_version", "anthropic_beta", "betas", "user_profile_id", "workspace_id"), ANY),
+    }
     own_names: ClassVar[dict[str, str]] = {
         "stop": "stop_sequences",
         "response_format": "output_config.format",
@@ -227,29 +239,35 @@ class CountTokensBody(AgentBody):
     stop_sequences: Items[str] = pydantic.Field([])
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the earlier name of `output_config.format`
     context_management: ContextManagement | None = None
-    cache_control: Any = None
 
     def chat_fields(self) -> Json:
         conversation = Conversation()
-        for message in (SystemMessage(role="system", content=[*self.system]), *self.messages):
+        for message in (SystemMessage(role="system", content=[*self.system]), *_still_shown(self.messages)):
             message.add_to(conversation)
         messages = conversation.messages()
         ends_in_text = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         continues = ends_in_text and self.messages[-1].role == "assistant"  # not one that was merged or left out
         offered = dict(_tool_changes(self.messages))
         tools = [tool for tool in self.tools if offered.get(tool.name, not tool.defer_loading)]
+        configs = [
+            self.output_config,
+            *(message.output_config for message in self.messages if message.role == "system"),
+        ]
         # As variables, because the chat route's reasoning_effort would also switch thinking on.
         variables = {
             "enable_thinking": self.thinking and self.thinking.type != "disabled",
-            "reasoning_effort": self.output_config.effort,
+            "reasoning_effort": next((config.effort for config in reversed(configs) if config.effort), None),
         }
-        format = self.output_config.format
+        format = self.output_config.format or self.output_format
+        if self.output_format and self.output_format != format:
+            raise RequestError("output_format and output_config.format differ. Give one.", "output_format")
         return {
             "messages": messages,
             "continue_final_message": continues,
             "add_generation_prompt": not continues,
-            "tools": [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools],
+            "tools": [tool.as_function() for tool in tools],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "max_tokens": self.max_tokens,

@@ -1,6 +1,7 @@
 """A request to OpenAI's Responses API, and the chat request that it means."""
 
 import functools
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
@@ -8,8 +9,8 @@ import pydantic
 from jaxserve.errors import RequestError
 from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, Items, Parts
 from jaxserve.server.agents.conversation import Conversation, image_part, named_choice, text_part
-from jaxserve.server.agents.responses_tools import FREE_TEXT, AnyTool, Offered, offered_tools, shown_name
-from jaxserve.server.bodies import Strict
+from jaxserve.server.agents.responses_tools import FREE_TEXT, AnyTool, HostedTool, Offered, offered_tools, shown_name
+from jaxserve.server.bodies import ANY, Strict
 from jaxserve.server.responses import Json
 
 
@@ -21,7 +22,17 @@ class TextPart(History):
         return text_part(self.text)
 
 
+class RefusalPart(History):
+    type: Literal["refusal"]
+    refusal: str
+
+    def as_part(self) -> Json:
+        return text_part(self.refusal)
+
+
 class ImagePart(History):
+    tolerated: ClassVar[dict[str, Any]] = {"file_id": ""}
+
     type: Literal["input_image"]
     image_url: str
 
@@ -32,7 +43,7 @@ class ImagePart(History):
 class MessageItem(History):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
-    content: Parts[TextPart | ImagePart]
+    content: Parts[TextPart | RefusalPart | ImagePart]
 
     def add_to(self, conversation: Conversation) -> None:
         conversation.say(self.role, [part.as_part() for part in self.content])
@@ -48,22 +59,24 @@ class ReasoningItem(History):
             conversation.think(part.text)
 
 
-class FunctionCallItem(History):
-    type: Literal["function_call"]
+class CallItem(History):
+    tolerated: ClassVar[dict[str, Any]] = {"async": False}
+
     call_id: str
     namespace: str | None = None
     name: str
+
+
+class FunctionCallItem(CallItem):
+    type: Literal["function_call"]
     arguments: str
 
     def add_to(self, conversation: Conversation) -> None:
         conversation.call(self.call_id, shown_name(self.namespace, self.name), self.arguments)
 
 
-class CustomCallItem(History):
+class CustomCallItem(CallItem):
     type: Literal["custom_tool_call"]
-    call_id: str
-    namespace: str | None = None
-    name: str
     input: str
 
     def add_to(self, conversation: Conversation) -> None:
@@ -79,12 +92,38 @@ class CallOutputItem(History):
         conversation.answer_call(self.call_id, [part.as_part() for part in self.output])
 
 
-AnyItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
+class ToolsItem(History):
+    type: Literal["additional_tools"]
+    tools: Items[Annotated[AnyTool, BY_TYPE]]
+
+    def add_to(self, conversation: Conversation) -> None:
+        """Templates have one place for all tools."""
+
+
+AnyItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem | ToolsItem
+
+
+def last_question(items: Sequence[AnyItem]) -> int:
+    """The place of the user's last message, or -1."""
+    asked = (at for at, item in enumerate(items) if isinstance(item, MessageItem) and item.role == "user")
+    return max(asked, default=-1)
 
 
 class Reasoning(Strict):
+    # The whole thought is given in place of a summary.
+    tolerated: ClassVar[dict[str, Any]] = {"generate_summary": ANY, "mode": "standard", "experimental": {}}
+
     effort: str | None = None
-    summary: Literal["auto", "concise", "detailed", "none"] | None = None  # The whole thought is given instead.
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+
+
+class CacheOptions(Strict):
+    tolerated: ClassVar[dict[str, Any]] = {"mode": ANY, "ttl": ANY, "comparison_response_id": ANY, "prewarm": False}
+
+
+class ImageOptions(Strict):
+    context_compression: Literal["auto", "disabled"] = "auto"
 
 
 class TextFormat(Strict):
@@ -106,9 +145,10 @@ class TextOptions(Strict):
 class ResponsesBody(AgentBody):
     tolerated: ClassVar[dict[str, Any]] = AgentBody.tolerated | {
         "background": False,
-        "truncation": "disabled",
         "top_logprobs": 0,
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "context_management")),
+        "context_management": [],
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation", "background_options")),
+        **dict.fromkeys(("client_metadata", "access_programs", "storage_routing", "stream_options"), ANY),
     }
     own_names: ClassVar[dict[str, str]] = {
         "messages": "input",
@@ -117,7 +157,7 @@ class ResponsesBody(AgentBody):
         "response_format": "text.format",
     }
 
-    input: Items[Annotated[AnyItem, BY_TYPE]]
+    input: Items[Annotated[AnyItem, BY_TYPE]] = pydantic.Field([])
     instructions: str | None = None
     tools: Items[Annotated[AnyTool, BY_TYPE]] = pydantic.Field([])
     tool_choice: Any = "auto"
@@ -125,11 +165,12 @@ class ResponsesBody(AgentBody):
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
     max_output_tokens: int | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    prompt_cache_options: CacheOptions | None = None
+    image: ImageOptions | None = None
     # What these ask for belongs to encrypted thoughts, hosted tools and OpenAI's own records. Replies have none.
     include: Items[str] = pydantic.Field([])
     max_tool_calls: int | None = None
-    stream_options: dict[Literal["include_obfuscation"], bool] = pydantic.Field({})
-    client_metadata: Any = None
 
     @pydantic.field_validator("input", mode="before", json_schema_input_type=str | list[AnyItem])
     @classmethod
@@ -137,20 +178,25 @@ class ResponsesBody(AgentBody):
         items = [{"role": "user", "content": given}] if isinstance(given, str) else given
         if not isinstance(items, list):
             return given
-        return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
+        return [_spelt_out(item) if isinstance(item, dict) else item for item in items]
 
     @functools.cached_property
     def offered(self) -> dict[str, Offered]:
-        return offered_tools(self.tools)
+        """A later definition replaces an earlier one."""
+        lists = [self.tools, *(item.tools for item in self.input if isinstance(item, ToolsItem))]
+        return {name: offered for tools in lists for name, offered in offered_tools(tools).items()}
 
     def chat_fields(self) -> Json:
         if "message.output_text.logprobs" in self.include:
-            raise RequestError("include cannot ask for logprobs here. /v1/chat/completions gives them.", "include")
+            raise RequestError("In include: logprobs are not supported here, only on /v1/chat/completions.", "include")
         conversation = Conversation()
         if self.instructions:
             conversation.say("system", [text_part(self.instructions)])
-        for item in self.input:
-            item.add_to(conversation)
+        thoughts_from = last_question(self.input) if self.reasoning.context == "current_turn" else 0
+        for at, item in enumerate(self.input):
+            if at >= thoughts_from or not isinstance(item, ReasoningItem):
+                item.add_to(conversation)
+        variables = {"preserve_thinking": True} if self.reasoning.context == "all_turns" else {}
         return {
             "messages": conversation.messages(),
             "tools": [offered.tool.as_function(name) for name, offered in self.offered.items()],
@@ -158,15 +204,49 @@ class ResponsesBody(AgentBody):
             "parallel_tool_calls": self.parallel_tool_calls,
             "max_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.effort,
-            "chat_template_kwargs": {"verbosity": self.text.verbosity} | self.chat_template_kwargs,
+            "verbosity": self.text.verbosity,
+            "chat_template_kwargs": variables | self.chat_template_kwargs,
             "response_format": self.text.format and self.text.format.as_chat(),
         }
 
     def _tool_choice(self) -> Any:
+        """A hosted tool is left out where the model has others. A request that depends on one is refused."""
         match self.tool_choice:
-            case str():
-                return self.tool_choice
-            case {"type": "function" | "custom", "name": str(name)}:
-                return named_choice(shown_name(self.tool_choice.get("namespace"), name))
-        message = 'tool_choice must be "none", "auto", "required", or the type and name of a function or custom tool.'
-        raise RequestError(f"{message} A hosted tool cannot be forced.", "tool_choice")
+            case "none":
+                return "none"
+            case str(mode):
+                if not self.offered and (hosted := [tool for tool in self.tools if isinstance(tool, HostedTool)]):
+                    raise _needs_hosted(hosted[0].type, "tools")
+                return mode
+            case {"type": "allowed_tools", "tools": [*tools]}:
+                own = [choice for choice in map(_named, tools) if choice]
+                if tools and not own:
+                    raise _needs_hosted(tools[0]["type"], "tool_choice")
+                allowed = {"mode": self.tool_choice.get("mode"), "tools": own}
+                return {"type": "allowed_tools", "allowed_tools": allowed}
+        if choice := _named(self.tool_choice):
+            return choice
+        raise _needs_hosted(self.tool_choice["type"], "tool_choice")
+
+
+def _spelt_out(item: Json) -> Json:
+    """The SDKs let a message, and a reference to a stored item, go without their type."""
+    kind = item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
+    is_empty = kind == "message" and item.get("content", "") is None
+    return item | {"type": kind} | ({"content": []} if is_empty else {})
+
+
+def _named(choice: Any) -> Json | None:
+    """As the chat route names a tool, or None for a hosted one."""
+    match choice:
+        case {"type": "function" | "custom", "name": str(name)}:
+            return named_choice(shown_name(choice.get("namespace"), name))
+        case {"type": str(kind)} if kind not in ("function", "custom", "allowed_tools"):
+            return None
+    message = 'tool_choice must be "none", "auto", "required", allowed_tools, or the type and name of a tool.'
+    raise RequestError(message, "tool_choice")
+
+
+def _needs_hosted(kind: str, param: str) -> RequestError:
+    problem = f"In {param}: {kind:.100} is not supported, and this request depends on it."
+    return RequestError(f"{problem} jaxserve has no hosted or built-in tools: offer a function of your own.", param)

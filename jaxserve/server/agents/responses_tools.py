@@ -3,10 +3,10 @@
 import functools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from jaxserve.errors import RequestError
-from jaxserve.server.agents.body import BY_TYPE, History, Items
+from jaxserve.server.agents.body import BY_TYPE, Callers, History, Items
 from jaxserve.server.agents.conversation import function_tool
 from jaxserve.server.bodies import Strict
 from jaxserve.server.responses import Json
@@ -16,7 +16,13 @@ logger = logging.getLogger(__name__)
 FREE_TEXT = "input"  # the one argument of a custom tool
 
 
-class FunctionTool(Strict):
+class _ClientTool(Strict):
+    tolerated: ClassVar[dict[str, Any]] = {"async": False}
+
+    allowed_callers: Callers | None = None
+
+
+class FunctionTool(_ClientTool):
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -35,7 +41,7 @@ class CustomFormat(Strict):
     definition: str = ""
 
 
-class CustomTool(Strict):
+class CustomTool(_ClientTool):
     type: Literal["custom"]
     name: str
     description: str | None = None
@@ -56,6 +62,14 @@ class Namespace(Strict):
     description: str | None = None
     tools: Items[Annotated[FunctionTool | CustomTool, BY_TYPE]]
 
+    def members(self) -> list[FunctionTool | CustomTool]:
+        """Templates have no namespaces, so the first tool's description starts with this one's."""
+        if not (self.description and self.tools):
+            return self.tools
+        first, *rest = self.tools
+        description = f"About the {self.name} tools: {self.description}\n\n{first.description or ''}".rstrip()
+        return [first.model_copy(update={"description": description}), *rest]
+
 
 class HostedTool(History):
     type: Literal[
@@ -68,6 +82,8 @@ class HostedTool(History):
         "code_interpreter",
         "image_generation",
         "mcp",
+        "clock",
+        "programmatic_tool_calling",
     ]
 
 
@@ -98,7 +114,7 @@ def _flattened(tools: Sequence[AnyTool]) -> Iterator[Offered]:
         if isinstance(tool, HostedTool):
             _warn_left_out(tool.type)
         elif isinstance(tool, Namespace):
-            yield from (Offered(tool.name, member) for member in tool.tools)
+            yield from (Offered(tool.name, member) for member in tool.members())
         else:
             yield Offered(None, tool)
 

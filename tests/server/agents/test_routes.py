@@ -66,7 +66,7 @@ def test_a_full_context_is_told_in_the_words_that_each_agent_knows(server):
         ("/v1/messages", {"stop_sequences": [""]}, 400, "stop_sequences must be"),
         ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "a"}]}, 400, "of Anthropic's servers"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, 400, "user.content.0.text"),
-        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, 400, "tag 'thinking'"),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, 400, "'thinking' is not"),
         ("/v1/messages", {"context_management": {"edits": [{"type": "compact"}]}}, 400, "context_management.edits"),
         ("/v1/messages", {"temperatur": 1}, 400, "Did you mean temperature"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, 400, "previous_response_id is not supported"),

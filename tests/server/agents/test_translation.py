@@ -63,7 +63,7 @@ def test_a_request_from_codex(log):
         {"role": "tool", "tool_call_id": "2", "content": parts("done")},
     ]
     plain, custom = (tool["function"] for tool in chat.tools)
-    assert plain == {"name": "fs__read", "parameters": SCHEMA}
+    assert plain == {"name": "fs__read", "description": "About the fs tools: Files", "parameters": SCHEMA}
     assert "start: PATCH" in custom["parameters"]["properties"]["input"]["description"]
     assert chat.tool_choice == {"type": "function", "function": {"name": "patch"}}
     assert (chat.reasoning_effort, chat.max_tokens, chat.top_p) == ("none", 7, 0.5)

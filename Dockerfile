@@ -3,7 +3,9 @@
 FROM python:3.12-slim-bookworm
 
 # The host's GPUs that the container gets are chosen by `docker run --gpus`, or by Kubernetes.
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+# Inside a container, only a published port lets anyone in, so the server listens on all addresses.
+ENV JAXSERVE_HOST=0.0.0.0 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     PIP_NO_CACHE_DIR=1 \
     PIP_ROOT_USER_ACTION=ignore \
     PYTHONUNBUFFERED=1

@@ -3,7 +3,7 @@ services:
   jaxserve:
     build: ..
     image: jaxserve
-    command: ["--model", "Qwen/Qwen3.5-2B", "--max-model-len", "8192", "--shutdown-timeout", "60"]
+    command: ["--model", "Qwen/Qwen3.5-2B", "--max-model-len", "8192", "--host", "0.0.0.0", "--shutdown-timeout", "60"]
     environment:
       - HF_TOKEN
       - VLLM_API_KEY=${VLLM_API_KEY:?set it to the key that clients must present}

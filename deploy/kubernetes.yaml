@@ -35,7 +35,7 @@ spec:
       containers:
         - name: jaxserve
           image: registry.example.com/jaxserve
-          args: ["--model", "Qwen/Qwen3.5-2B", "--max-model-len", "8192", "--shutdown-timeout", "60"]
+          args: ["--model", "Qwen/Qwen3.5-2B", "--max-model-len", "8192", "--host", "0.0.0.0", "--shutdown-timeout", "60"]
           envFrom:
             - secretRef:
                 name: jaxserve

@@ -19,8 +19,8 @@ NOT_NEGATIVE: Rule = (lambda value: value >= 0, "at least 0")
 
 def option(default: Any, description: str, rule: Rule | None = None, *, is_secret: bool = False) -> Any:
     metadata = {"help": description, "rule": rule, "is_secret": is_secret}
-    if isinstance(default, dict | list):
-        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    if callable(factory := default.copy if isinstance(default, dict | list) else default):
+        return dataclasses.field(default_factory=factory, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -129,7 +129,11 @@ class EngineConfig:
 
 @dataclasses.dataclass(frozen=True)
 class ServerConfig(EngineConfig):
-    host: str = option("0.0.0.0", "the address to listen on")
+    host: str = option(
+        lambda: os.environ.get("JAXSERVE_HOST") or "127.0.0.1",
+        "the address to listen on (127.0.0.1, or JAXSERVE_HOST); 0.0.0.0 lets other machines in",
+        (bool, "an address, such as 127.0.0.1 or 0.0.0.0"),
+    )
     port: int = option(8000, "the port to listen on", (lambda value: 0 <= value < 65536, "from 0 to 65535"))
     served_model_name: list[str] = option([], "the names that requests may use; the first labels replies and metrics")
     api_key: list[str] = option(
@@ -150,9 +154,17 @@ class ServerConfig(EngineConfig):
         0, "a client's certificate is 0 ignored, 1 optional or 2 required", (lambda value: 0 <= value <= 2, "0, 1 or 2")
     )
     ssl_ciphers: str | None = option(None, "an OpenSSL cipher list, for TLS 1.2")
+    allowed_hosts: list[str] = option(
+        [],
+        "the domain names by which clients reach the server, as through a proxy; addresses need no listing",
+        (
+            lambda values: all(re.fullmatch(r"\*|[\w.-]+", value) for value in values),
+            "* or names such as llm.example.com, with no scheme or port",
+        ),
+    )
     allowed_origins: list[str] = option(
-        ["*"],
-        "the web origins whose pages may call the server",
+        [],
+        "the web origins whose pages may call the server; by default, none",
         (
             lambda values: all(re.fullmatch(r"\*|null|[\w+.-]+://[^/*\s]+", value) for value in values),
             "* or origins such as https://example.com, with no path",
@@ -162,12 +174,15 @@ class ServerConfig(EngineConfig):
     allowed_headers: list[str] = option(["*"], "the headers that those pages may send")
     allow_credentials: bool = option(False, "let those pages send cookies")
 
-    max_num_queued_reqs: int | None = option(None, "answer 503 beyond this many unfinished requests", NOT_NEGATIVE)
-    max_num_queued_tokens: Size | None = option(None, "answer 503 while this many prompt tokens wait", NOT_NEGATIVE)
-    shutdown_timeout: float = option(0, "seconds for which SIGTERM lets running requests finish", NOT_NEGATIVE)
+    max_num_queued_reqs: int | None = option(
+        None, "answer 503 beyond this many unfinished requests (1024, or 4 times --max-num-seqs)", NOT_NEGATIVE
+    )
+    max_num_queued_tokens: Size = option(1 << 23, "answer 503 while this many prompt tokens wait (8M)", NOT_NEGATIVE)
+    # Kubernetes kills a pod 30 s after its SIGTERM, unless it is told otherwise.
+    shutdown_timeout: float = option(25, "seconds for which SIGTERM lets running requests finish (25)", NOT_NEGATIVE)
     engine_stall_timeout: float | None = option(
         None,
-        "seconds without a step, compiling aside, after which the engine counts as stuck (300); inf is never",
+        "seconds without a sign of work after which the engine counts as stuck (300); inf is never",
         POSITIVE_SECONDS,
     )
 

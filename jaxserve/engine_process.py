@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +18,7 @@ from jaxserve import engine_wire as wire
 from jaxserve.checkpoints.hub import Checkpoint
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.request import Request, Update
+from jaxserve.engine_pulse import Pulse
 from jaxserve.errors import JaxserveError, explaining_out_of_memory
 from jaxserve.logs import show_logs
 from jaxserve.text.grammar.guide import GuideSpec, ReplyGuide
@@ -36,7 +36,7 @@ def main(connection: socket.socket) -> None:
         gc.freeze()  # Nor should a step ever wait for a walk over them.
         gc.enable()
         outbox.send(wire.Ready(engine.limits))
-        outbox.report_compiling()
+        outbox.pulse.start()
         with explaining_out_of_memory():
             _serve(engine, commands, outbox)
     except JaxserveError as error:
@@ -58,52 +58,20 @@ def _serve(engine: Engine, commands: "Commands", outbox: "_Outbox") -> None:
     intake = _Intake(engine, commands, outbox)
     while True:
         if not engine.busy:
-            intake.obey(commands.get())
+            intake.obey(intake.wait())
         while not commands.empty():
             intake.obey(commands.get())
         outbox.send(wire.Progress(engine.step(), engine.stats()))
 
 
 class _Outbox:
-    """Sends events. During work that may rightly take minutes it sends `Busy`, so that the server sees no stall."""
-
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._lock = connection, threading.Lock()
-        self._excuses: list[str] = []
+        self.pulse = Pulse(lambda: self.send(wire.Busy()))
 
     def send(self, event: wire.Event) -> None:
         with self._lock:
             self._connection.sendall(wire.frame(event))
-
-    @contextlib.contextmanager
-    def excused(self, why: str) -> Iterator[None]:
-        self._excuses.append(why)
-        try:
-            yield
-        finally:
-            self._excuses.remove(why)
-
-    def report_compiling(self) -> None:
-        from jax import monitoring
-
-        def began(event: str, *_: object, **__: object) -> None:
-            if event.startswith("/jax/core/compile/"):
-                self._excuses.append(event)
-
-        def ended(event: str, *_: object, **__: object) -> None:
-            if event in self._excuses:
-                self._excuses.remove(event)
-
-        monitoring.register_scalar_listener(began)
-        monitoring.register_event_duration_secs_listener(ended)
-        threading.Thread(target=self._beat, daemon=True).start()
-
-    def _beat(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            while True:
-                time.sleep(0.25)
-                if self._excuses:
-                    self.send(wire.Busy())
 
 
 class _Guided(NamedTuple):
@@ -122,6 +90,10 @@ class _Intake:
         self._compilers = concurrent.futures.ThreadPoolExecutor(4)
         self._compiling: dict[int, concurrent.futures.Future[ReplyGuide]] = {}
 
+    def wait(self) -> wire.Command | _Guided:
+        with self._outbox.pulse.excused("a grammar") if self._compiling else contextlib.nullcontext():
+            return self._commands.get()
+
     def obey(self, command: wire.Command | _Guided) -> None:
         if isinstance(command, wire.UseVocabulary):
             self._vocabulary = command.vocabulary
@@ -137,8 +109,13 @@ class _Intake:
                 self._engine.abort(request_id)
                 if compiling := self._compiling.pop(request_id, None):
                     compiling.cancel()
+        elif isinstance(command, wire.Pause):
+            self._engine.pause(command.request_id)
+        elif isinstance(command, wire.Resume):
+            for request_id in command.request_ids:
+                self._engine.resume(request_id)
         elif isinstance(command, wire.Profile):
-            with self._outbox.excused("profiling"):
+            with self._outbox.pulse.excused("profiling"):
                 self._outbox.send(wire.Profiled(_profile(command.folder)))
 
     def _add(self, request: Request, spec: GuideSpec | None) -> None:

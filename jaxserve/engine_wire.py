@@ -44,6 +44,14 @@ class Abort(msgspec.Struct, tag=True):
     request_ids: list[int]
 
 
+class Pause(msgspec.Struct, tag=True):
+    request_id: int
+
+
+class Resume(msgspec.Struct, tag=True):
+    request_ids: list[int]
+
+
 class Profile(msgspec.Struct, tag=True):
     folder: str | None  # None ends the trace
 
@@ -69,7 +77,7 @@ class Profiled(msgspec.Struct, tag=True):
     error: str | None
 
 
-Command = Start | UseVocabulary | Add | Abort | Profile
+Command = Start | UseVocabulary | Add | Abort | Pause | Resume | Profile
 Event = Ready | Refused | Progress | Busy | Profiled
 
 decode_command = msgspec.msgpack.Decoder(Command).decode

@@ -43,7 +43,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences) or self._in_flight is not None
+        return len(self._sequences) > len(self.scheduler.paused) or self._in_flight is not None
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
         """The caller has checked the request against `limits`, and its id is new."""
@@ -56,6 +56,14 @@ class Engine:
         if sequence := self._sequences.pop(request_id, None):
             sequence.finished = True
             self.scheduler.remove(sequence)
+
+    def pause(self, request_id: int) -> None:
+        if sequence := self._sequences.get(request_id):
+            self.scheduler.pause(sequence)
+
+    def resume(self, request_id: int) -> None:
+        if sequence := self._sequences.get(request_id):
+            self.scheduler.resume(sequence)
 
     def step(self) -> list[Update]:
         """Launches forward pass n+1, reads the tokens of step n, then launches sampling n+1, which needs them."""

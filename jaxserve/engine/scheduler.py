@@ -27,18 +27,36 @@ class Scheduler:
         self.free_slots = list(reversed(range(capacity.max_num_seqs)))
         self.running: list[Sequence] = []  # Both are in order of rank.
         self.waiting: list[Sequence] = []
+        self.paused: set[Sequence] = set()  # They hold no slot or page, and resume as after a preemption.
+        self._pausing: set[Sequence] = set()
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.slot is None:
+        self._pausing.discard(sequence)
+        if sequence in self.paused:
+            self.paused.remove(sequence)
+        elif sequence.slot is None:
             del self.waiting[bisect.bisect_left(self.waiting, sequence.rank, key=_rank)]
         else:
             self._evict(sequence)
 
+    def pause(self, sequence: Sequence) -> None:
+        """With the next step, which also brings the token in flight that it must see before it starts again."""
+        self._pausing.add(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
+        self._pausing.discard(sequence)
+        if sequence in self.paused:
+            self.paused.remove(sequence)
+            self.add(sequence)
+
     def schedule(self) -> Step | None:
+        while self._pausing:
+            self.remove(sequence := self._pausing.pop())
+            self.paused.add(sequence)
         step, preemptions = Step(self.capacity.max_num_batched_tokens), self.preemptions
         if self.images:
             self.images.begin_step()

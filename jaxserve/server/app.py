@@ -6,7 +6,6 @@ from pathlib import Path
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -20,6 +19,7 @@ from jaxserve.server.edge import Edge
 from jaxserve.server.errors import error_response
 from jaxserve.server.guard import Guard
 from jaxserve.server.openapi import documentation_routes
+from jaxserve.server.origins import Origins
 from jaxserve.server.probes import PROBES
 from jaxserve.server.responses import Json, WholeResponse
 from jaxserve.server.routes import Probe, Route
@@ -43,14 +43,7 @@ def build_app(service: Service) -> ASGIApp:
     pages = [] if config.disable_fastapi_docs else documentation_routes(table, root_path)
     guard = Guard(service)
     routes = [routing.Route(row.path, _Endpoint(row, service, guard), methods=[row.method]) for row in table + pages]
-    app = CORSMiddleware(
-        Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route}),
-        allow_origins=config.allowed_origins,
-        allow_methods=config.allowed_methods,
-        allow_headers=config.allowed_headers,
-        allow_credentials=config.allow_credentials,
-        expose_headers=["x-request-id"],
-    )
+    app = Origins(Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route}), config)
     return Edge(app, root_path, {route.path for route in table})
 
 

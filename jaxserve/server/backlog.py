@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 
+from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Request
 from jaxserve.errors import RequestError
 from jaxserve.server import limits
@@ -12,28 +13,33 @@ from jaxserve.server.errors import UnavailableError
 class Backlog:
     """Routes join it from their threads, so that a refusal comes before a stream's status line."""
 
-    def __init__(self, most_requests: int | None, most_tokens: int | None) -> None:
-        self._most_requests, self._most_tokens = most_requests, most_tokens
+    def __init__(self, config: ServerConfig) -> None:
+        default, given = max(limits.QUEUED_REQUESTS, 4 * (config.max_num_seqs or 0)), config.max_num_queued_reqs
+        self._most_requests, self._is_exact = default if given is None else given, given is not None
+        self._most_tokens = config.max_num_queued_tokens
+        self.most_visits = 2 * max(default, self._most_requests)  # HTTP requests, from upload until the reply is read
         self._unprefilled: dict[int, int] = {}  # each unfinished request's prompt length, or 0 once that has run
         self._tokens = 0
         self._pixel_bytes: dict[int, float] = {}  # of those with images; the samples of a prompt share theirs
         self._lock = threading.RLock()
 
-    def check_room(self, requests: int = 1, *, by_tokens: bool = True) -> None:
-        """As in vLLM, the tokens that are already queued decide, so a prompt of any length can get in."""
+    def check_room(self, requests: int = 1, *, is_first_prompt: bool = True) -> None:
+        """What others have queued decides, so a request of any size can get in. Only a given count is exact."""
+        if not self._is_exact:
+            requests = int(is_first_prompt)
         if self._most_requests and requests > self._most_requests:
             most = f"the {self._most_requests} that this server takes at once (--max-num-queued-reqs)"
             raise RequestError(f"The request asks for {requests} choices, which is more than {most}.", "n")
-        if self._most_requests is not None and len(self._unprefilled) + requests > self._most_requests:
+        if requests and len(self._unprefilled) + requests > self._most_requests:
             limit = f"{self._most_requests} requests at once (--max-num-queued-reqs), each choice counting as one"
             raise UnavailableError(f"The server is full: it takes {limit}. Try again later.")
-        if by_tokens and self._most_tokens is not None and self._tokens >= self._most_tokens:
+        if is_first_prompt and self._tokens >= self._most_tokens:
             waiting = f"{self._tokens} prompt tokens are waiting (--max-num-queued-tokens is {self._most_tokens})"
             raise UnavailableError(f"The server is full: {waiting}. Try again later.")
 
-    def join(self, requests: Sequence[Request], *, by_tokens: bool) -> None:
+    def join(self, requests: Sequence[Request], *, is_first_prompt: bool) -> None:
         with self._lock:
-            self.check_room(len(requests), by_tokens=by_tokens)
+            self.check_room(len(requests), is_first_prompt=is_first_prompt)
             if size := sum(len(image.pixels) for image in requests[0].images):
                 if self._pixel_bytes and sum(self._pixel_bytes.values()) + size > limits.HELD_PIXEL_BYTES:
                     held = f"unfinished requests may hold {limits.HELD_PIXEL_BYTES} bytes of images"

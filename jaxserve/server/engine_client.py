@@ -15,20 +15,29 @@ from jaxserve.checkpoints.hub import Checkpoint
 from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Limits, Request, Stats, Update
 from jaxserve.errors import StartupError
+from jaxserve.server import limits
 from jaxserve.server.backlog import Backlog
 from jaxserve.text.grammar.guide import GuideSpec, Vocabulary
 
-Inbox = asyncio.Queue[tuple[Update, float]]  # each with the time that it came
 ENGINE_MODULE = "jaxserve.engine_process"
 _STALL_SECONDS = 300
 _TICK_SECONDS = 0.5
+
+
+class Inbox(asyncio.Queue[tuple[Update, float]]):
+    """The updates that a client has yet to take, each with the time that it came."""
+
+    def __init__(self, choices: int) -> None:
+        super().__init__()
+        self.room = limits.UNREAD_STEPS + limits.UNREAD_STEPS_PER_CHOICE * choices
+        self.paused: set[int] = set()  # the requests that the engine has set aside, since it was full
 
 
 class EngineClient:
     def __init__(self, config: ServerConfig) -> None:
         self.stats = Stats()
         self.failure: str | None = None  # why it takes no more work
-        self.backlog = Backlog(config.max_num_queued_reqs, config.max_num_queued_tokens)
+        self.backlog = Backlog(config)
         self._config = config
         self._inboxes: dict[int, Inbox] = {}
         self._silence: float | None = None  # seconds since the engine spoke, while it owes an answer
@@ -71,7 +80,7 @@ class EngineClient:
 
     def add(self, requests: list[Request], guide: GuideSpec | None) -> Inbox:
         self._send(wire.Add.of(requests, guide))
-        inbox = Inbox()
+        inbox = Inbox(len(requests))
         self._inboxes |= {request.id: inbox for request in requests}
         if self.failure:
             self.fail_all(self.failure)
@@ -83,9 +92,19 @@ class EngineClient:
         for request_id in running:
             self.backlog.leave(request_id)
 
+    def resume(self, inbox: Inbox) -> None:
+        """For a client that has caught up."""
+        if inbox.paused:
+            self._send(wire.Resume(list(inbox.paused)))
+            inbox.paused.clear()
+
+    @property
+    def _has_work(self) -> bool:
+        return any(request_id not in inbox.paused for request_id, inbox in self._inboxes.items())
+
     async def runs_a_step(self, probe: Request) -> bool:
         """A busy engine proves it with its next step, so that probes neither queue nor add work."""
-        if not self._inboxes:
+        if not self._has_work:
             update, _ = await self.add([probe], None).get()
             return not update.error
         self._stepped.clear()
@@ -131,7 +150,7 @@ class EngineClient:
                 self._stepped.set()
             elif isinstance(event, wire.Profiled) and self._profile_answers:
                 self._profile_answers.popleft().put_nowait(event.error)
-            self._silence = 0 if self._inboxes or self.stats.running or self.stats.waiting else None
+            self._silence = 0 if self._has_work or self.stats.running or self.stats.waiting else None
         return None
 
     async def _watch_for_stall(self) -> str:
@@ -143,7 +162,7 @@ class EngineClient:
             await asyncio.sleep(_TICK_SECONDS)
             if self._silence is not None:
                 self._silence += _TICK_SECONDS
-        return f"The engine is stuck: it has work, and has finished no step for {limit:g} s (--engine-stall-timeout)."
+        return f"The engine is stuck: it has work, and has shown no progress for {limit:g} s (--engine-stall-timeout)."
 
     def _deliver(self, update: Update, now: float) -> None:
         if inbox := self._inboxes.get(update.request_id):
@@ -152,6 +171,9 @@ class EngineClient:
             if update.finish_reason:
                 del self._inboxes[update.request_id]
                 self.backlog.leave(update.request_id)
+            elif inbox.qsize() > inbox.room and update.request_id not in inbox.paused:
+                inbox.paused.add(update.request_id)
+                self._send(wire.Pause(update.request_id))
 
     async def _next_event(self) -> wire.Event | None:
         try:

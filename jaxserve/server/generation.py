@@ -72,7 +72,8 @@ class Generation(abc.ABC):
         if isinstance(params.max_tokens, int) and params.max_tokens > limit:
             message = f"max_tokens ({params.max_tokens}) exceeds this model's maximum context length of {limit} tokens."
             raise RequestError(message, "max_tokens")
-        prompt = dataclasses.replace(prompt, cache_salt=self._body.cache_salt, priority=self._body.priority)
+        salt = self.service.cache_salt(self._body.cache_salt)
+        prompt = dataclasses.replace(prompt, cache_salt=salt, priority=self._body.priority)
         replies = self.service.frontend.start_replies(prompt, params, score_only=score_only)
         self._check_size(replies)
         self.service.admit(replies)

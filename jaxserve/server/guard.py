@@ -1,12 +1,13 @@
-"""What stands in front of every route in the table: the key, the body's size, the drain and the shape of errors."""
+"""What stands in front of every route in the table: the key, the bounds, the drain and the shape of errors."""
 
+import asyncio
 import functools
 import hashlib
 import hmac
 import os
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
@@ -25,36 +26,44 @@ class Guard:
 
     async def serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
         request, has_begun = Request(scope, receive), False
+        label = request.headers["x-request-id"]
 
         async def watched_send(message: Message) -> None:
             nonlocal has_begun
             has_begun = True
-            await send(message)
+            try:
+                async with asyncio.timeout(limits.UNREAD_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None
 
         try:
-            self._check_key(request)
+            tenant = self._tenant(request)
             if refusal := self._service.refusal:
                 raise UnavailableError(refusal)
-            with self._service.visit(request.headers["x-request-id"]):
-                response = await self._handle(route, request)
-                await response(scope, receive, watched_send)
+            limits.check_count(len(label), limits.LABEL_CHARACTERS, "X-Request-Id", "characters")
+            with self._service.visit(label, tenant):
+                async with self._uploads.body_of(request) as body:
+                    response = await self._handle(route, request, body)
+                    await response(scope, receive, watched_send)
         except Exception as error:
-            if has_begun:
+            if not has_begun:
+                await error_response(error, route.error_body, label)(scope, receive, send)
+            elif not isinstance(error, ClientDisconnect):  # Then uvicorn closes the connection, in mid-reply.
                 raise
-            await error_response(error, route.error_body, request.headers["x-request-id"])(scope, receive, send)
 
-    async def _handle(self, route: Route, request: Request) -> Response:
-        limits.check_count(len(request.headers["x-request-id"]), limits.LABEL_CHARACTERS, "X-Request-Id", "characters")
-        async with self._uploads.body_of(request) as raw:
-            handler = functools.partial(route.handler, self._service, request, raw)
-            return await self._service.turns.run(handler, is_large=len(raw) > LARGE_BODY_BYTES)
+    async def _handle(self, route: Route, request: Request, body: bytearray) -> Response:
+        raw = bytes(body)
+        body.clear()
+        handler = functools.partial(route.handler, self._service, request, raw)
+        return await self._service.turns.run(handler, is_large=len(raw) > LARGE_BODY_BYTES)
 
-    def _check_key(self, request: Request) -> None:
-        """Digests are compared, and all of them, so that the time taken tells nothing about any key or its length."""
-        if not self._key_digests:
-            return
+    def _tenant(self, request: Request) -> tuple[bool, ...]:
+        """Which of the keys it has. Digests are compared, and all of them, so that the time tells nothing of a key."""
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         offered = [request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
         digests = [hashlib.sha256(given.encode("latin-1")).digest() for given in offered]
-        if not sum(hmac.compare_digest(digest, known) for digest in digests for known in self._key_digests):
+        has = tuple(sum(hmac.compare_digest(digest, known) for digest in digests) > 0 for known in self._key_digests)
+        if has and not any(has):
             raise HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
+        return has

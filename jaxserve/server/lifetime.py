@@ -16,6 +16,7 @@ from jaxserve.config import ServerConfig
 from jaxserve.errors import JaxserveError
 from jaxserve.server.app import build_app
 from jaxserve.server.engine_client import EngineClient
+from jaxserve.server.origins import is_loopback
 from jaxserve.server.service import Service
 from jaxserve.server.status import log_status
 from jaxserve.text.frontend import Frontend
@@ -50,6 +51,8 @@ async def run(
     listener = listen()  # Only now, so that a probe is refused rather than left waiting while the model loads.
     host, scheme = f"[{config.host}]" if ":" in config.host else config.host, "https" if tls else "http"
     logger.info("Serving %s on %s://%s:%d", config.model_names[0], scheme, host, listener.getsockname()[1])
+    if is_loopback(config.host):
+        logger.info("Only this machine can connect. To let others in, give --host 0.0.0.0 and an --api-key.")
 
     ending = asyncio.create_task(_until_the_end(service, signals))
     ending.add_done_callback(lambda _: setattr(server, "should_exit", True))
@@ -64,7 +67,7 @@ def _http_server(service: Service, tls: ssl.SSLContext | None) -> uvicorn.Server
         access_log=not service.config.disable_uvicorn_access_log,
         lifespan="off",
         ws="none",
-        timeout_graceful_shutdown=5,  # for a client that has stopped reading
+        timeout_graceful_shutdown=2,  # for a client that has stopped reading
     )
     settings.load()
     settings.ssl = tls

@@ -6,8 +6,12 @@ from jaxserve.engine.request import Request
 from jaxserve.errors import RequestError
 
 BODY_BYTES = 32 << 20
-HELD_BODY_BYTES = 1 << 30  # of all requests together
+HELD_BODY_BYTES = 2 << 30  # of all unfinished requests together
 UPLOAD_SILENCE_SECONDS = 60
+QUEUED_REQUESTS = 1024  # unless --max-num-queued-reqs is given
+UNREAD_STEPS = 1024  # of a request's output, and the next for each of its choices; then they are paused
+UNREAD_STEPS_PER_CHOICE = 32
+UNREAD_SECONDS = 300  # for which a client may take nothing of a reply that is ready
 JSON_DEPTH = 128
 JSON_CONTAINERS = 1 << 20  # arrays and objects
 JSON_VALUES = 1 << 18  # in a body that pydantic checks throughout, and would list every mistake of

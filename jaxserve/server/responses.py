@@ -14,15 +14,23 @@ from jaxserve.server.service import current_visit
 
 Json = dict[str, Any]
 Batches = AsyncGenerator[Iterable[Json], None]
+_SLICE_BYTES = 1 << 16
 
 
 class WholeResponse(Response):
+    """It goes out in slices, so that a request counts against the server's bounds until its reply has been read."""
+
     def __init__(self, make_body: Callable[[], Awaitable[Json]]) -> None:
         self._make_body = make_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if body := await _while_connected(self._make_body(), receive):
-            await Response(msgspec.json.encode(body), media_type="application/json")(scope, receive, send)
+            content = msgspec.json.encode(body)
+            headers = Response(content, media_type="application/json").raw_headers
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            for end in range(_SLICE_BYTES, len(content) + _SLICE_BYTES, _SLICE_BYTES):
+                piece = content[end - _SLICE_BYTES : end]
+                await send({"type": "http.response.body", "body": piece, "more_body": end < len(content)})
 
 
 class EventStream(Response):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
+import hashlib
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any
@@ -14,11 +15,11 @@ from jaxserve.errors import GenerationError, RequestError
 from jaxserve.server import limits
 from jaxserve.server.bodies import Body, ConversationFields
 from jaxserve.server.engine_client import EngineClient
-from jaxserve.server.errors import UnknownModelError
+from jaxserve.server.errors import UnavailableError, UnknownModelError
 from jaxserve.server.meter import Meter
 from jaxserve.server.metrics import Metrics
 from jaxserve.server.turns import Turns
-from jaxserve.text.frontend import Frontend
+from jaxserve.text.frontend import Frontend, check_cache_salt
 from jaxserve.text.prompts import Prompt
 from jaxserve.text.reply import Delta, Reply
 from jaxserve.text.template import Chat
@@ -31,6 +32,7 @@ class Visit:
     """One HTTP request."""
 
     request_id: str = ""
+    tenant: tuple[bool, ...] = ()  # which of the server's keys it came with
     arrived: float = dataclasses.field(default_factory=time.monotonic)
     admitted: list[int] = dataclasses.field(default_factory=list)  # its places in the backlog
 
@@ -62,8 +64,10 @@ class Service:
         return "The server is shutting down." if self.is_draining else self.engine.failure
 
     @contextlib.contextmanager
-    def visit(self, request_id: str) -> Iterator[None]:
-        token = _visit.set(visit := Visit(request_id))
+    def visit(self, request_id: str, tenant: tuple[bool, ...]) -> Iterator[None]:
+        if self.in_flight >= self.engine.backlog.most_visits:
+            raise UnavailableError(f"The server is full: {self.in_flight} HTTP requests are open. Try again later.")
+        token = _visit.set(visit := Visit(request_id, tenant))
         self.in_flight += 1
         try:
             yield
@@ -76,8 +80,13 @@ class Service:
     def admit(self, replies: Sequence[Reply]) -> None:
         """Takes places in the backlog, or raises. A request's later prompts do not wait for its own earlier tokens."""
         admitted = current_visit().admitted
-        self.engine.backlog.join([reply.request for reply in replies], by_tokens=not admitted)
+        self.engine.backlog.join([reply.request for reply in replies], is_first_prompt=not admitted)
         admitted += [reply.request.id for reply in replies]
+
+    def cache_salt(self, given: str | None) -> str:
+        """Whatever salt a client gives, it shares no cache with another key's requests."""
+        check_cache_salt(given)
+        return hashlib.sha256(ascii((current_visit().tenant, given or None)).encode()).hexdigest()
 
     def check_model(self, body: Body) -> None:
         if body.model and body.model not in self.config.model_names:
@@ -131,6 +140,8 @@ class Service:
         inbox = self.engine.add([reply.request for reply in replies], replies[0].steering.guide)
         try:
             while running:
+                if inbox.empty():
+                    self.engine.resume(inbox)
                 updates = [await inbox.get()]
                 while len(updates) < _UPDATES_PER_TURN and not inbox.empty():
                     updates.append(inbox.get_nowait())

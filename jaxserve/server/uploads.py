@@ -18,20 +18,22 @@ class Uploads:
         self._held = 0
 
     @contextlib.asynccontextmanager
-    async def body_of(self, request: Request) -> AsyncIterator[bytes]:
+    async def body_of(self, request: Request) -> AsyncIterator[bytearray]:
+        """Its size counts until the block ends, even if the caller clears it: what was parsed from it lives on."""
         _check_size(int(request.headers.get("content-length", 0)))
-        body, chunks = bytearray(), request.stream()
+        body, size, chunks = bytearray(), 0, request.stream()
         try:
             while chunk := await _next_chunk(chunks):
                 body += chunk
+                size += len(chunk)
                 self._held += len(chunk)
-                _check_size(len(body))
-                if len(body) > LARGE_BODY_BYTES and self._held > limits.HELD_BODY_BYTES:
-                    waiting = f"more than {limits.HELD_BODY_BYTES} bytes of requests are waiting to be read"
-                    raise UnavailableError(f"The server is full: {waiting}. Try again later.")
-            yield bytes(body)
+                _check_size(size)
+                if size > LARGE_BODY_BYTES and self._held > limits.HELD_BODY_BYTES:
+                    held = f"the bodies of unfinished requests may hold {limits.HELD_BODY_BYTES} bytes"
+                    raise UnavailableError(f"The server is full: {held}. Try again later.")
+            yield body
         finally:
-            self._held -= len(body)
+            self._held -= size
 
 
 async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:

@@ -22,6 +22,13 @@ _RAW_MAX_TOKENS = 16
 _LONGEST_GENERATION_PROMPT = 32  # tokens
 
 
+def check_cache_salt(salt: str | None) -> None:
+    if salt is not None and not (
+        isinstance(salt, str) and len(salt) <= 1024 and salt.encode(errors="replace").decode() == salt
+    ):
+        raise RequestError("cache_salt must be text of at most 1024 characters.", "cache_salt")
+
+
 class Frontend:
     limits: Limits  # Set once the engine has started; the tokenizer loads meanwhile.
 
@@ -88,11 +95,7 @@ class Frontend:
             raise RequestError("priority must be a signed 64-bit integer.", "priority")
         if prompt.priority and not self._has_priorities:
             raise RequestError("A priority other than 0 needs --scheduling-policy priority.", "priority")
-        salt = prompt.cache_salt
-        if salt is not None and not (
-            isinstance(salt, str) and len(salt) <= 1024 and salt.encode(errors="replace").decode() == salt
-        ):
-            raise RequestError("cache_salt must be text of at most 1024 characters.", "cache_salt")
+        check_cache_salt(prompt.cache_salt)
 
     def _stable_length(self, token_ids: list[int]) -> int | None:
         """Up to the end of the last turn. What follows opens the reply, with markers that the next turn drops."""

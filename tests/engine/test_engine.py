@@ -51,8 +51,9 @@ def arrivals(draw):
     snapshots=st.sampled_from([None, None, 1, 4]),
     drafts=st.sampled_from([0, 1, 3]),
     images=st.none() | st.builds(ImageLayout, st.just(9), st.sampled_from([9, 12, 40]), st.booleans()),
+    pauses=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 12), st.integers(0, 3)), max_size=8),
 )
-def test_any_traffic_gives_each_request_its_solo_reply_and_loses_no_page(traffic, **limits):
+def test_any_traffic_gives_each_request_its_solo_reply_and_loses_no_page(traffic, pauses, **limits):
     engine = make_engine(**limits, lookahead=max(limits["drafts"] - 1, 0) * (limits["windows"] == (None,)))
     requests = [
         Request(number, *fields[: None if limits["images"] else -1]) for number, (_, fields, _) in enumerate(traffic)
@@ -66,11 +67,16 @@ def test_any_traffic_gives_each_request_its_solo_reply_and_loses_no_page(traffic
             if lifetime is not None and step == arrival + lifetime:
                 engine.abort(request.id)
                 aborted.add(request.id)
+        for number, age, length in pauses:
+            if step == arrive_at[number % len(requests)] + age:
+                engine.pause(number % len(requests))
+            if step == arrive_at[number % len(requests)] + age + length:
+                engine.resume(number % len(requests))
         for update in engine.step():
             assert update.request_id not in aborted
             updates[update.request_id].append(update)
         check_accounts(engine.scheduler)
-        if step >= arrive_at[-1] and not engine.busy:
+        if step >= arrive_at[-1] and not engine.busy and not engine.scheduler.paused:
             break
 
     assert not engine.busy
@@ -117,6 +123,17 @@ def test_the_newest_request_is_the_one_preempted():
         finished += [update.request_id for update in engine.step() if update.finish_reason]
     assert engine.stats().preemptions > 0
     assert finished == [0, 1, 2]
+
+
+def test_a_paused_request_holds_nothing_and_leaves_the_engine_idle():
+    engine = make_engine()
+    engine.add(Request(0, [1, 2, 3], Sampling(20)))
+    engine.step()
+    engine.pause(0)
+    assert len(engine.step()) == 1  # The token that was in flight.
+    assert (engine.busy, engine.stats().cache_usage) == (False, 0)
+    engine.resume(0)
+    assert engine.busy
 
 
 def test_a_sliding_pool_holds_only_the_window():

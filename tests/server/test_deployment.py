@@ -21,10 +21,22 @@ def test_the_image_takes_bare_flags_and_copies_only_what_its_context_has():
     assert all((ROOT / name).exists() for name in copied)
 
 
+def test_the_image_listens_on_all_addresses_unless_it_is_told_otherwise(monkeypatch):
+    assert parse_flags(ServerConfig, ["m"]).host == "127.0.0.1"
+    monkeypatch.setenv(*re.search(r"^ENV (JAXSERVE_HOST)=(\S+)", (ROOT / "Dockerfile").read_text(), re.M).groups())
+    assert parse_flags(ServerConfig, ["--model", "m", "--port", "8000"]).host == "0.0.0.0"
+    assert parse_flags(ServerConfig, ["m", "--host", "::1"]).host == "::1"
+
+
+def test_the_default_drain_ends_before_kubernetes_would_kill_the_pod():
+    assert 20 <= ServerConfig().shutdown_timeout < 30
+
+
 def test_compose_has_valid_flags_and_outwaits_the_drain():
     service = yaml.safe_load((ROOT / "deploy" / "compose.yaml").read_text())["services"]["jaxserve"]
     config = parse_flags(ServerConfig, service["command"])
     assert 0 < config.shutdown_timeout < int(service["stop_grace_period"].removesuffix("s"))
+    assert config.host == "0.0.0.0"
     assert f":{config.port}/health'" in service["healthcheck"]["test"][-1]
 
 
@@ -34,6 +46,6 @@ def test_kubernetes_has_valid_flags_probes_open_routes_and_outwaits_the_drain():
     (container,) = pod["containers"]
     config, pause = parse_flags(ServerConfig, container["args"]), container["lifecycle"]["preStop"]["exec"]["command"]
     assert 0 < config.shutdown_timeout < pod["terminationGracePeriodSeconds"] - int(pause[-1])
-    assert container["ports"][0]["containerPort"] == config.port
+    assert ("0.0.0.0", container["ports"][0]["containerPort"]) == (config.host, config.port)
     probed = {container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")}
     assert probed <= {probe.path for probe in PROBES}

@@ -70,8 +70,9 @@ TESTED = {
         ),
         "test_the_log_level_quietens_the_http_server_and_it_listens_only_where_it_is_told": "uvicorn_log_level",
     },
+    "server/test_origins.py": {"test_a_page_or_a_name_that_is_not_allowed_is_told_the_flag": "allowed_hosts"},
     "server/test_process.py": {
-        "test_sigterm_lets_a_stream_finish_and_refuses_new_work": "shutdown_timeout",
+        "test_the_timeout_or_a_second_signal_ends_the_drain_and_nothing_is_left": "shutdown_timeout",
         "test_so_does_a_stuck_engine_but_not_one_that_compiles_or_idles": "engine_stall_timeout",
     },
     "server/test_scheduling.py": {

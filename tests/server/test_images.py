@@ -8,6 +8,7 @@ import threading
 import anyio
 import pytest
 
+from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Image, Request, Sampling
 from jaxserve.server import limits
 from jaxserve.server.backlog import Backlog
@@ -26,8 +27,9 @@ FILE = saved(picture(*CASE["content"][1]))
 
 @pytest.fixture(scope="module")
 def server(seeded):
-    flags = *as_flags(QUICK), "--enforce-eager", "--allowed-media-domains", "127.0.0.1"
+    flags = *as_flags(QUICK), "--enforce-eager", "--allowed-media-domains", "127.0.0.1", "--api-key", "any", "other"
     with running_server(seeded(NAME), *flags, env=os.environ | {"VLLM_IMAGE_FETCH_TIMEOUT": "120"}) as server:
+        server.http.headers["x-api-key"] = "any"
         yield server
 
 
@@ -68,6 +70,21 @@ def test_the_other_routes_see_the_same_prompt(server):
     assert (reply["output"][0]["content"][0]["text"], reply["usage"]["input_tokens"]) == (expected, count)
 
 
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
+def test_two_keys_share_no_prefix_whatever_their_salts(server, path):
+    messages, responses = agent_bodies(saved(picture(path, 64, 64)))
+    chat = {"messages": asking(BEFORE, saved(picture(path, 64, 64)), AFTER), "max_tokens": 1}
+    body = {CHAT: chat, "/v1/messages": messages | {"max_tokens": 1}}.get(path, responses | {"max_output_tokens": 16})
+
+    def hits(key, salt=None, header="x-api-key"):
+        before, headers = server.metric("prefix_cache_hits_total"), {"x-api-key": "", header: key}
+        assert server.http.post(path, json=body | {"cache_salt": salt}, headers=headers).status_code == 200
+        return server.metric("prefix_cache_hits_total") > before
+
+    assert [hits("any"), hits("Bearer any", header="authorization"), hits("other")] == [False, True, False]
+    assert [hits("any", "a"), hits("other", "a"), hits("other", "a")] == [False, False, True]
+
+
 def test_a_bad_image_gets_a_400_that_names_the_cause_on_each_route(server):
     half = FILE[: len(FILE) // 2]
     messages, responses = agent_bodies(half)
@@ -80,6 +97,15 @@ def test_a_bad_image_gets_a_400_that_names_the_cause_on_each_route(server):
     ]:
         response = server.http.post(path, json=body)
         assert (response.status_code, response.json()["error"]["message"][: len(opening)]) == (400, opening)
+
+
+@pytest.mark.slow
+def test_an_image_that_outlasts_the_stall_timeout_is_served(seeded):
+    options = QUICK | {"max_model_len": 4096, "max_num_batched_tokens": 512, "engine_stall_timeout": 1}
+    flags = *as_flags(options), "--enforce-eager", "--mm-processor-kwargs.max_pixels", 496 * 496
+    with running_server(seeded(NAME), *flags) as server:
+        reply = server.post(CHAT, messages=asking(saved(picture("a", 496, 496))), max_tokens=1)
+        assert (reply["usage"]["prompt_tokens"] > 3800, server.http.get("/health").status_code) == (True, 200)
 
 
 def test_stalled_fetches_hold_up_no_other_request(server):
@@ -128,10 +154,10 @@ def test_queued_pixels_are_bounded_and_samples_count_once(monkeypatch):
         return [Request(id, [1], Sampling(max_tokens=1), images=(Image(b"", 1, 1, bytes(40)),)) for id in ids]
 
     monkeypatch.setattr(limits, "HELD_PIXEL_BYTES", 100)
-    backlog = Backlog(None, None)
+    backlog = Backlog(ServerConfig())
     for ids in [(0, 1, 2), (3,)]:
-        backlog.join(samples(*ids), by_tokens=True)
+        backlog.join(samples(*ids), is_first_prompt=True)
     with pytest.raises(UnavailableError, match="100 bytes of images"):
-        backlog.join(samples(4), by_tokens=True)
+        backlog.join(samples(4), is_first_prompt=True)
     backlog.leave(3)
-    backlog.join(samples(4), by_tokens=True)
+    backlog.join(samples(4), is_first_prompt=True)

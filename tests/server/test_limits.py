@@ -1,7 +1,7 @@
 """Past a limit the refusal names it; within them, no client holds up another."""
 
 import concurrent.futures
-import itertools
+import http.client
 import json
 import socket
 
@@ -107,13 +107,18 @@ def test_others_are_served_while_huge_prompts_are_tokenised(server):
 
 @pytest.mark.slow
 def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(server):
-    generated = server.metric("generation_tokens_total")
-    ask = {"messages": HELLO, "n": 32, "max_tokens": 250, "ignore_eos": True, "stream": True}
-    with server.send(CHAT, **ask, logprobs=True, top_logprobs=20, request_id="a" * 512) as connection:
+    ask = {"messages": HELLO, "n": 8, "max_tokens": 1500, "ignore_eos": True, "seed": 1, "return_token_ids": True}
+    expected = [choice["token_ids"] for choice in server.post(CHAT, **ask)["choices"]]
+    with server.send(CHAT, **ask, stream=True, logprobs=True, top_logprobs=20, request_id="a" * 512) as connection:
         wait_until(lambda: server.metric("num_requests_running"))
         wait_until(lambda: not server.metric("num_requests_running") and not server.metric("num_requests_waiting"))
-        assert server.metric("generation_tokens_total") < generated + 8000  # The socket's buffers are full.
+        assert server.metric("kv_cache_usage_perc") == 0
+        assert server.http.get("/health_generate").status_code == 200
         assert server.post(COMPLETIONS, prompt="why", max_tokens=2)["choices"]
-        with connection.makefile("rb") as stream:
-            lines = itertools.takewhile(lambda line: b"[DONE]" not in line, stream)
-            assert sum(b"top_logprobs" in line for line in lines) == 8000
+        (response := http.client.HTTPResponse(connection)).begin()
+        received, was_resumed = [[] for _ in expected], False
+        for count, line in enumerate(line for line in response if line.startswith(b"data: {")):
+            (choice,) = json.loads(line.removeprefix(b"data: "))["choices"]
+            received[choice["index"]] += choice.get("token_ids", [])
+            was_resumed |= count % 200 == 0 and server.metric("num_requests_running") > 0
+    assert (received, was_resumed) == (expected, True)  # So the engine had not run on to the end.

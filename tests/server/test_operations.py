@@ -83,7 +83,7 @@ def test_routes_answer_with_and_without_the_root_path(guarded, server):
     assert server.http.get("/llm/health").status_code == 404
 
 
-def test_cors_admits_only_what_the_flags_name(guarded, server):
+def test_cors_admits_only_what_the_flags_name(guarded):
     def preflight(server, origin=SITE, method="POST", header="authorization"):
         asked = {"origin": origin, "access-control-request-method": method, "access-control-request-headers": header}
         return httpx.options(server.url + CHAT, headers=asked, trust_env=False)
@@ -91,8 +91,7 @@ def test_cors_admits_only_what_the_flags_name(guarded, server):
     allowed = preflight(guarded).headers
     assert (allowed["access-control-allow-origin"], allowed["access-control-allow-credentials"]) == (SITE, "true")
     others = ({"origin": "https://other.example"}, {"method": "PUT"}, {"header": "x-other"})
-    assert [preflight(guarded, **other).status_code for other in ({}, *others)] == [200, 400, 400, 400]
-    assert [preflight(server, **other).status_code for other in others] == [200] * 3
+    assert [preflight(guarded, **other).status_code for other in ({}, *others)] == [200, 403, 400, 400]
     assert guarded.http.post(CHAT, headers={"origin": SITE}).headers["access-control-allow-origin"] == SITE
 
 

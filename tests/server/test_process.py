@@ -26,11 +26,18 @@ if "jaxserve.engine_process" in sys.orig_argv:
             jax.jit(lambda x: time.sleep(5) or x)(0)
         elif request.sampling.seed == 2:
             time.sleep(600)
+        elif request.sampling.seed == 4:
+            while True:
+                pass
         elif request.sampling.seed == 3:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
         add(self, request, guide)
 
     Engine.add = sabotaged
+
+    from jaxserve.text.grammar import guide
+    compile_grammar = guide._compile
+    guide._compile = lambda *given: time.sleep(5) or compile_grammar(*given)
 """
 
 
@@ -84,15 +91,17 @@ def test_a_killed_engine_fails_every_waiter_and_the_probes_and_the_server_exits(
 
 
 @pytest.mark.slow
-def test_so_does_a_stuck_engine_but_not_one_that_compiles_or_idles(seeded, sabotaged):
+@pytest.mark.parametrize("seed", [2, 4], ids=["waits", "spins"])
+def test_so_does_a_stuck_engine_but_not_one_that_compiles_or_idles(seeded, sabotaged, seed):
     with quick_server(seeded, "--engine-stall-timeout", 3, env=sabotaged) as server:
         engine = server.engine
         assert server.post(COMPLETIONS, prompt="a", seed=1)["choices"]
+        assert server.post(COMPLETIONS, prompt="a", guided_choice=["tea"])["choices"]
         server.wait_until_idle()
         with server.engine_paused(), pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(7)
         assert server.http.get("/health_generate").status_code == 200
-        message = waiters_see(server, lambda: server.http.post(COMPLETIONS, json={"prompt": "a", "seed": 2}))
+        message = waiters_see(server, lambda: server.http.post(COMPLETIONS, json={"prompt": "a", "seed": seed}))
         assert "stuck" in message
         check_failed(server, engine, "--engine-stall-timeout")
 
@@ -116,7 +125,7 @@ def test_running_out_of_memory_names_the_flags_to_change(seeded, sabotaged):
 
 
 def test_sigterm_lets_a_stream_finish_and_refuses_new_work(seeded):
-    with quick_server(seeded, "--shutdown-timeout", 600) as server:
+    with quick_server(seeded) as server:
         engine, ask = server.engine, LONG | {"n": 1, "max_tokens": 1000, "stream": True}
         with server.http.stream("POST", COMPLETIONS, json=ask) as response:
             events = filter(None, response.iter_lines())

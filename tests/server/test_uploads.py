@@ -25,8 +25,9 @@ def test_large_bodies_share_a_budget_that_small_ones_ignore(monkeypatch):
             return body
 
     async def scenario():
-        async with uploads.body_of(request_of(*large)):
-            with pytest.raises(UnavailableError, match="waiting to be read"):
+        async with uploads.body_of(request_of(*large)) as held:
+            held.clear()  # It has been parsed, and its request is in the queue.
+            with pytest.raises(UnavailableError, match="bodies of unfinished requests"):
                 await read(*large)
             assert await read(b"{}") == b"{}"
         assert await read(*large) == b"".join(large)

@@ -101,7 +101,7 @@ class Server:
 
 @contextlib.contextmanager
 def running_server(*arguments, env=None, verify=True, program=JAXSERVE):
-    command = [*program, "serve", *map(str, arguments), "--host", "127.0.0.1", "--port", "0"]
+    command = [*program, "serve", *map(str, arguments), "--port", "0"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as process:
         log_file = Path(log.name)
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from jaxserve import RequestError
 from jaxserve.engine.request import MOST_ASPECT, ImageFormat
-from jaxserve.text.images.pixels import grid_for, prepare
+from jaxserve.text.images.files import MOST_PIXELS, open_file
+from jaxserve.text.images.pixels import count_tokens, grid_for, prepare
 from tests.support.images import saved
 
 UNSCALED = ImageFormat(token=0, side=16, most_pixels=1 << 20, fewest_pixels=1)
@@ -31,10 +32,17 @@ def assert_shows(file, expected, tolerance=0):
     np.testing.assert_allclose(shown[8::16, 8::16].astype(int), expected[8::16, 8::16], atol=tolerance, rtol=0)
 
 
-def png(width, height, depth=8, colour_type=2, rows=b"", key=b""):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
+
+def jpeg_header(width, height):
+    file = saved(RGB, "JPEG")
+    at = file.index(b"\xff\xc0") + 5
+    return file[:at] + struct.pack(">HH", height, width) + file[at + 4 :]
+
+
+def png(width, height, depth=8, colour_type=2, rows=b"", key=b""):
     header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
     start = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + (chunk(b"tRNS", key) if key else b"")
     return start + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
@@ -109,15 +117,53 @@ def test_exif_turns_a_photo_upright(format):
     assert_shows(saved(RGB, format, exif=b"Exif\0\0damaged", lossless=True), PIXELS, 4)
 
 
+LONG = zlib.compress(b"<rdf:li>edited</rdf:li>" * 50_000)
+METADATA = {
+    "1.1 MB of XMP": chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + LONG),
+    "a long comment": chunk(b"zTXt", b"Comment\0\0" + LONG),
+    "a large colour profile": chunk(b"iCCP", b"Printer\0\0" + LONG),
+    "a wrong checksum": chunk(b"tEXt", b"Software\0editor")[:-1] + b"?",
+    "a short chunk": chunk(b"pHYs", b"\0"),
+}
+
+
+@pytest.mark.parametrize("name", METADATA)
+@pytest.mark.parametrize("at", [33, -12], ids=["before the pixels", "after them"])
+def test_a_pngs_metadata_cannot_make_it_corrupt(name, at):  # fault A5
+    file = saved(RGB)
+    assert_shows(file[:at] + METADATA[name] + file[at:], PIXELS)
+
+
+def test_a_pngs_xmp_turns_it_upright():
+    file, xmp = saved(RGB), chunk(b"iTXt", b'XML:com.adobe.xmp\0\0\0\0\0<x tiff:Orientation="3"/>')
+    assert_shows(file[:33] + xmp + file[33:], PIXELS[::-1, ::-1])
+
+
+def test_a_phones_largest_jpegs_are_read_at_a_reduced_scale():  # fault A5
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    file = saved(RGB.convert("L").resize((12000, 9000), PIL.Image.Resampling.NEAREST), "JPEG", exif=exif)
+    assert open_file(file)[0].size == (6000, 4500)
+    image = prepare(file, GEMMA)
+    assert (image.rows, image.columns) == grid_for(12000, 9000, GEMMA)
+    assert image.tokens == count_tokens(file, GEMMA)
+    shown = PIL.Image.frombytes("RGB", (image.columns * 48, image.rows * 48), image.pixels)
+    middles = np.asarray(shown.convert("L").resize((2, 3), PIL.Image.Resampling.NEAREST), int)
+    np.testing.assert_allclose(middles, np.rot90(GREY[8::16, 8::16], -1), atol=2)
+    picture, size = open_file(jpeg_header(16320, 12240))
+    assert (picture.width * picture.height <= MOST_PIXELS, size) == (True, (16320, 12240))
+
+
 NOISE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
 BAD = {
     "empty": (b"", "not a PNG, JPEG, WebP or GIF"),
     "a web page": (b"<html></html>", "not a PNG, JPEG, WebP or GIF"),
     "TIFF": (saved(RGB, "TIFF"), "not a PNG, JPEG, WebP or GIF"),
     **{f"half a {format}": (saved(NOISE, format)[:1500], "corrupt") for format in ("PNG", "JPEG", "WEBP", "GIF")},
-    # These three have no pixels, so they would be called corrupt if they were decoded.
-    "a bomb": (png(9000, 9000), "decompression bomb"),
-    "a larger bomb": (png(60000, 60000), "decompression bomb"),
+    # These four have no pixels, so they would be called corrupt if they were decoded.
+    "a bomb": (png(9000, 9000), "too large"),
+    "a larger bomb": (png(60000, 60000), "too large"),
+    "a JPEG bomb": (jpeg_header(20000, 20000), "too large"),
     "a sliver": (png(1, 201), "aspect ratio of 1 x 201"),
     "an array of floats": (np.zeros((4, 4, 3)), "must be uint8"),
     "32 bits": (RGB.convert("I"), "no known range"),

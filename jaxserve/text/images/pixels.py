@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import io
 import math
 from collections.abc import Iterator
 
@@ -12,9 +11,8 @@ import PIL.Image
 
 from jaxserve.engine.request import MOST_ASPECT, Image, ImageFormat
 from jaxserve.errors import RequestError
+from jaxserve.text.images.files import open_file
 
-MOST_PIXELS = 1 << 26  # 8192 x 8192
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's other decoders are seldom needed, and less well tried.
 _TURNS = {  # by EXIF orientation
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
     3: PIL.Image.Transpose.ROTATE_180,
@@ -28,12 +26,14 @@ _TURNS = {  # by EXIF orientation
 
 def prepare(given: bytes | np.ndarray | PIL.Image.Image, format: ImageFormat, salt: str | None = None) -> Image:
     """Images with different salts have different keys."""
-    with _decoding(given) as picture:
-        picture = _as_rgb(_upright(picture))
-    rows, columns = grid_for(picture.height, picture.width, format)
+    with _decoding(given) as (stored, (width, height)):
+        picture = _as_rgb(_upright(stored))
+    if picture.size != stored.size:  # It was turned on its side.
+        width, height = height, width
+    rows, columns = grid_for(height, width, format)
     size = columns * format.side, rows * format.side
     if format.longest_side and max(size) > format.longest_side:
-        raise RequestError(f"The aspect ratio of {picture.width} x {picture.height} is too extreme for this model.")
+        raise RequestError(f"The aspect ratio of {width} x {height} is too extreme for this model.")
     pixels = picture.resize(size, PIL.Image.Resampling.BICUBIC).tobytes()
     key = hashlib.sha256(ascii((salt, size)).encode())
     key.update(pixels)
@@ -42,8 +42,8 @@ def prepare(given: bytes | np.ndarray | PIL.Image.Image, format: ImageFormat, sa
 
 def count_tokens(given: bytes | np.ndarray | PIL.Image.Image, format: ImageFormat) -> int:
     """From the header alone."""
-    with _decoding(given) as picture:
-        return math.prod(grid_for(picture.height, picture.width, format))
+    with _decoding(given) as (_, (width, height)):
+        return math.prod(grid_for(height, width, format))
 
 
 def grid_for(height: int, width: int, format: ImageFormat) -> tuple[int, int]:
@@ -65,24 +65,20 @@ def grid_for(height: int, width: int, format: ImageFormat) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _decoding(given: bytes | np.ndarray | PIL.Image.Image) -> Iterator[PIL.Image.Image]:
+def _decoding(given: bytes | np.ndarray | PIL.Image.Image) -> Iterator[tuple[PIL.Image.Image, tuple[int, int]]]:
     try:
-        picture = _open(given)
-        _check_size(*picture.size)  # from the header alone
-        yield picture
+        picture, size = open_file(given) if isinstance(given, bytes) else (own := _as_picture(given), own.size)
+        _check_aspect(*size)  # from the header alone
+        yield picture, size
     except RequestError:
         raise
     except PIL.UnidentifiedImageError:
         raise RequestError("The file is not a PNG, JPEG, WebP or GIF image, or its header is corrupt.") from None
-    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-        raise _too_large() from None
     except Exception as error:  # Pillow's decoders raise errors of many types.
         raise RequestError(f"The image is corrupt or cannot be decoded: {error}.") from None
 
 
-def _open(given: bytes | np.ndarray | PIL.Image.Image) -> PIL.Image.Image:
-    if isinstance(given, bytes):
-        return _with_8_bit_key(PIL.Image.open(io.BytesIO(given), formats=_FORMATS), given)
+def _as_picture(given: np.ndarray | PIL.Image.Image) -> PIL.Image.Image:
     if isinstance(given, np.ndarray):
         if given.dtype != np.uint8 or given.ndim < 2 or given.shape[2:] not in ((), (3,), (4,)):
             raise RequestError(f"An array must be uint8 [height, width, 3], not {given.dtype} {list(given.shape)}.")
@@ -92,26 +88,9 @@ def _open(given: bytes | np.ndarray | PIL.Image.Image) -> PIL.Image.Image:
     return given
 
 
-def _with_8_bit_key(picture: PIL.Image.Image, file: bytes) -> PIL.Image.Image:
-    """Pillow scales a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
-    if picture.format == "PNG" and (key := picture.info.get("transparency")) is not None:
-        depth = file[24]
-        if picture.mode == "RGB" and depth == 16:
-            picture.info["transparency"] = tuple(channel >> 8 for channel in key)
-        elif picture.mode == "L" and key < 1 << depth:
-            picture.info["transparency"] = key * 255 // ((1 << depth) - 1)
-    return picture
-
-
-def _check_size(width: int, height: int) -> None:
-    if width * height > MOST_PIXELS:
-        raise _too_large()
+def _check_aspect(width: int, height: int) -> None:
     if not 0 < max(width, height) <= MOST_ASPECT * min(width, height):
         raise RequestError(f"The aspect ratio of {width} x {height} is beyond the limit of {MOST_ASPECT} to 1.")
-
-
-def _too_large() -> RequestError:
-    return RequestError(f"The image is too large: over {MOST_PIXELS} pixels, it is taken for a decompression bomb.")
 
 
 def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:

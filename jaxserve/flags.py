@@ -1,18 +1,15 @@
-"""Reads a configuration's values from vLLM's spellings of flags, and from YAML."""
+"""Reads a configuration's values from vLLM's spellings of flags."""
 
 import argparse
 import dataclasses
-import json
 import typing
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
-
 from jaxserve.config import EngineConfig
-from jaxserve.errors import StartupError, did_you_mean, one_line
-from jaxserve.options import ConfigT, as_flag, build_config, option_types
+from jaxserve.config_file import read_config_file
+from jaxserve.errors import StartupError, did_you_mean
+from jaxserve.options import ConfigT, as_flag, build_config, json_or_text, option_types, with_key
 
 _SHORT_FLAGS = {
     "tensor_parallel_size": "-tp",
@@ -42,9 +39,9 @@ def flag_values(config_class: type[EngineConfig], flags: Sequence[str], program:
         given["model"] = positional
     if len(files := given.pop("config", [])) > 1:
         raise StartupError(f"--config takes one file, not {' and '.join(files)}.")
-    values = (_read_yaml(files[0], kinds) if files else {}) | given
+    values = (read_config_file(files[0], config_class) if files else {}) | given
     for (name, *keys), value in dotted:
-        values[name] = _with_key(values.get(name), keys, value, as_flag(name))
+        values[name] = with_key(values.get(name), keys, value, as_flag(name))
     return values
 
 
@@ -90,48 +87,5 @@ def _split_dotted(flags: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str
             continue
         if not equals and not (text := next(words, "")):
             raise StartupError(f"{word} needs a value.")
-        try:
-            dotted.append(([name, *keys], json.loads(text)))
-        except ValueError:
-            dotted.append(([name, *keys], text))
+        dotted.append(([name, *keys], json_or_text(text)))
     return plain, dotted
-
-
-def _with_key(mapping: Any, keys: list[str], value: Any, flag: str) -> Any:
-    if not keys:
-        return value
-    try:
-        merged = dict(json.loads(mapping) if isinstance(mapping, str) else mapping or {})
-    except (ValueError, TypeError):
-        raise StartupError(f"{flag} must be a JSON object, not {mapping!r}.") from None
-    return merged | {keys[0]: _with_key(merged.get(keys[0]), keys[1:], value, flag)}
-
-
-def _read_yaml(name: str, kinds: dict[str, Any]) -> dict[str, Any]:
-    path = Path(name).expanduser()
-    if path.suffix not in (".yaml", ".yml"):
-        raise StartupError(f"--config takes a .yaml or .yml file, not {name}.")
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise StartupError(f"Cannot read the config file {name}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
-        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StartupError(f"{name} is not valid YAML{line}: {error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise StartupError(f"{name} is not valid YAML: {one_line(error)}") from None
-    if not isinstance(content, dict | None):
-        raise StartupError(f"{name} must be a mapping of flag names to values.")
-    values = {}
-    for key, value in (content or {}).items():
-        option = str(key).replace("-", "_")
-        if option == "api_key" and value is None:
-            raise StartupError(f"{key} in {name} is empty. Give a key, or remove the line to serve without one.")
-        if option in kinds:
-            values[option] = value
-        elif kinds.get(option.removeprefix("no_")) is bool and isinstance(value, bool):
-            values[option.removeprefix("no_")] = not value
-        else:
-            known = (as_flag(known)[2:] for known in kinds)
-            raise StartupError(f"Unknown key {key} in {name}.{did_you_mean(str(key), known)}")
-    return values

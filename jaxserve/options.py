@@ -22,10 +22,10 @@ _DESCRIPTIONS = {
     bool: "true or false",
     int: "an integer",
     float: "a number",
-    str: "text (in YAML, quote one that looks like a number)",
+    str: "text",
     Size: "an integer such as 8192 or 8K",
     dict: "a JSON object",
-    list: "a list of text (in YAML, quote one that looks like a number)",
+    list: "a list of text",
 }
 
 
@@ -43,33 +43,60 @@ def option_types(config_class: type[EngineConfig]) -> dict[str, Any]:
 def build_config(config_class: type[ConfigT], values: Mapping[str, Any], spell: Callable[[str], str] = str) -> ConfigT:
     """Each value is honoured, logged as having no effect, or refused. `spell` writes a name as the user did."""
     kinds = option_types(config_class)
-    fields = {field.name: field for field in dataclasses.fields(config_class)}
+    fields = {field.name for field in dataclasses.fields(config_class)}
     accepted, idle = {}, []
     for name, given in values.items():
         if name not in kinds:
             raise StartupError(f"Unknown option {spell(name)}.{did_you_mean(spell(name), map(spell, kinds))}")
         if given is None:
             continue
-        instead = "" if name in fields and fields[name].metadata.get("is_secret") else f", not {given!r}"
-        try:
-            value = _convert(_json_list(given) if name in _JSON_LISTS else given, kinds[name])
-        except ValueError:
-            raise StartupError(f"{spell(name)} must be {_describe(kinds[name])}{instead}.") from None
-        if name in WITHOUT_EFFECT and name not in fields:
-            idle.append(name)
-        elif name in NOT_SUPPORTED and name not in fields:
-            if value not in NOT_SUPPORTED[name][1:]:
-                shown = "" if value is True else f" {given}"
-                raise StartupError(f"{spell(name)}{shown} is not supported in this version of jaxserve.")
-        elif (rule := fields[name].metadata["rule"]) and not rule[0](value):
-            raise StartupError(f"{spell(name)} must be {rule[1]}{instead}.")
-        else:
+        value = checked_value(config_class, name, given, spell(name))
+        if name in fields:
             accepted[name] = value
+        elif name in WITHOUT_EFFECT:
+            idle.append(name)
     if not accepted.get("model"):
         raise StartupError("No model was given. Name a Hugging Face id or a folder.")
     for name in idle:
         logger.info("%s has no effect: %s.", spell(name), WITHOUT_EFFECT[name][1])
     return config_class(**accepted)
+
+
+def checked_value(config_class: type[EngineConfig], name: str, given: Any, spelling: str) -> Any:
+    kind = option_types(config_class)[name]
+    metadata: Mapping[str, Any] = next((f.metadata for f in dataclasses.fields(config_class) if f.name == name), {})
+    instead = "" if metadata.get("is_secret") else f", not {given!r}"
+    try:
+        value = _convert(_json_list(given) if name in _JSON_LISTS else given, kind)
+    except ValueError:
+        raise StartupError(f"{spelling} must be {_describe(kind)}{instead}.") from None
+    if not metadata and name in NOT_SUPPORTED and value not in NOT_SUPPORTED[name][1:]:
+        shown = "" if value is True else f" {given}"
+        raise StartupError(f"{spelling}{shown} is not supported in this version of jaxserve.")
+    if (rule := metadata.get("rule")) and not rule[0](value):
+        raise StartupError(f"{spelling} must be {rule[1]}{instead}.")
+    return value
+
+
+def json_or_text(text: str) -> Any:
+    """The value of one key of a JSON option. People also write True, and .5, which JSON does not allow."""
+    if re.fullmatch(r"-?\.\d+", text):
+        return float(text)
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text
+
+
+def with_key(mapping: Any, keys: list[str], value: Any, spelling: str) -> Any:
+    """A JSON option with `value` at the path `keys`."""
+    if not keys:
+        return value
+    try:
+        merged = dict(json.loads(mapping) if isinstance(mapping, str) else mapping or {})
+    except (ValueError, TypeError):
+        raise StartupError(f"{spelling} must be a JSON object, not {mapping!r}.") from None
+    return merged | {keys[0]: with_key(merged.get(keys[0]), keys[1:], value, spelling)}
 
 
 def _json_list(given: Any) -> Any:

@@ -89,7 +89,6 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flags, message):
     [
         ("max-modle-len: 5", "Unknown key max-modle-len .* Did you mean max-model-len"),
         ("- a", "mapping"),
-        ("api-key: 012345", "quote one that looks like a number"),
         ("a: [", "YAML"),
     ],
 )

@@ -30,7 +30,7 @@ from jaxserve.runner.sizing import (
     state_bytes_per_slot,
     workspace_bytes,
 )
-from jaxserve.runner.startup import check_quantization, describe_model
+from jaxserve.runner.startup import describe_model, foresee_model
 
 _POOL_LABELS = {
     "full_attention": "full-attention pages",
@@ -87,9 +87,8 @@ def plan_deployment(config: EngineConfig, gpu: str, memory_gib: float | None = N
     Hosts(config)  # It refuses a split that the hosts cannot share, and connects to nothing.
     checkpoint = find_checkpoint(config.model, config.revision, config.download_dir)
     model_config = checkpoint.model_config(config.hf_overrides)
-    model, card = describe_model(config, model_config, checkpoint=checkpoint), _card(gpu, memory_gib)
+    model, card = foresee_model(config, checkpoint), _card(gpu, memory_gib)
     device = describe_gpu(config, gpu, memory_gib)
-    check_quantization(config, model)
     without_drafts = describe_model(dataclasses.replace(config, speculative_config={}), model_config)
     bound = round(card.gigabytes_per_second * 1e9 / _bytes_per_token(without_drafts))
     fitting = Deployment(gpu, card.gib, model.split.devices, True, None, bound, device.memory, weight_bytes(model))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxserve.checkpoints.overrides import overridden
 from jaxserve.errors import StartupError, one_line
 
 CONFIG_AND_TOKENIZER_FILES = [
@@ -33,6 +34,10 @@ class Checkpoint:
     from_hub: bool = False
     download_dir: str | None = None
 
+    @property
+    def awaits_weights(self) -> bool:
+        return self.from_hub and not any(self.folder.glob("*.safetensors"))
+
     def fetch(self, files: list[str]) -> None:
         if self.from_hub and not all((self.folder / file).exists() for file in files):
             _download(self.name, self.folder.name, self.download_dir, files)  # A snapshot is named by its commit.
@@ -41,11 +46,7 @@ class Checkpoint:
         path = self.folder / "config.json"
         if not path.exists():
             raise StartupError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint.")
-        config = read_json(path)
-        if isinstance(config.get("text_config"), dict):  # Or the nested key would win, and the override do nothing.
-            inner = {key: value for key, value in overrides.items() if key in config["text_config"]}
-            config = _merged(config, {"text_config": inner})
-        return _merged(config, overrides)
+        return overridden(read_json(path), overrides)
 
     def image_processor(self) -> dict[str, Any]:
         """transformers 5 nests these settings in `processor_config.json`; earlier versions give them a file."""
@@ -113,14 +114,6 @@ def _check_folder(name: str, folder: Path) -> None:
             f"{broken[0]} links to {broken[0].readlink()}, which is missing. "
             "A snapshot of the hub's cache needs the blobs folder too: mount the whole cache, or copy with `cp -rL`."
         )
-
-
-def _merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Key by key at every depth, so that setting YaRN's keys does not lose `rope_theta`."""
-    return base | {
-        key: _merged(base[key], value) if isinstance(base.get(key), dict) and isinstance(value, dict) else value
-        for key, value in changes.items()
-    }
 
 
 def _download(name: str, revision: str | None, download_dir: str | None, patterns: list[str]) -> Path:

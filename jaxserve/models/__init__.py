@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxserve.checkpoints.tensors import TensorInfo
-from jaxserve.errors import StartupError, did_you_mean
+from jaxserve.errors import StartupError
 from jaxserve.layers.split import WHOLE, Split
 from jaxserve.models import gemma4, llama, qwen3, qwen3_5
 from jaxserve.models.base import CausalLM
@@ -25,14 +25,12 @@ ARCHITECTURES: dict[str, Callable[[Settings, jnp.dtype], CausalLM]] = {
     "Gemma4ForConditionalGeneration": gemma4.Gemma4,
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_READ_ELSEWHERE = {"text_config", "eos_token_id", "model_type"}
 
 
 def build_model(
     config: Mapping[str, Any],
     dtype: str = "auto",
     layout: Mapping[str, TensorInfo] | None = None,
-    overrides: Mapping[str, Any] | None = None,
     split: Split = WHOLE,
     *,
     with_draft_head: bool = False,
@@ -42,9 +40,9 @@ def build_model(
 ) -> CausalLM:
     """The model that a `config.json` describes, with shapes in place of its weights.
 
-    `layout` says how each tensor is really stored. Without it, the config's word is taken. `overrides` are
-    in the config already, and are given so that one with no effect can be refused. With `read_processor`, which
-    gives the image processor's settings, the model has its vision tower; `whole_tower` copies that to every device.
+    `layout` says how each tensor is really stored. Without it, the config's word is taken. With `read_processor`,
+    which gives the image processor's settings, the model has its vision tower; `whole_tower` copies that to every
+    device.
     """
     settings = Settings(config)
     names = settings.optional("architectures", list, [])
@@ -69,10 +67,8 @@ def build_model(
     if model.tower and layout:
         with _or_only_text(model):
             check_tower(model, layout)
-    for key in {**(overrides or {}), **((overrides or {}).get("text_config") or {})}.keys() - _READ_ELSEWHERE:
-        if key not in settings.consulted:
-            hint = did_you_mean(key, settings.consulted)
-            raise StartupError(f"--hf-overrides sets {key}, which this model does not use.{hint}")
+    if processor_overrides and read_processor and not model.tower:
+        raise StartupError(f"--mm-processor-kwargs has no effect, since only text is served. {model.why_no_images}")
     divide(model, split)
     return model
 

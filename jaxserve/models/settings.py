@@ -1,5 +1,6 @@
 """Typed access to a `config.json`. A null counts as absent, and a missing key raises KeyError."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ from jaxserve.errors import StartupError
 
 T = TypeVar("T")
 Default = TypeVar("Default")
+_ROTARY_NUMBERS = ("rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings")
 
 
 class Settings:
@@ -67,4 +69,7 @@ class Settings:
         parameters = {"rope_theta": 10_000.0, "original_max_position_embeddings": self.size("max_position_embeddings")}
         for given in (defaults, outside, new, old):
             parameters |= {key: found for key, found in given.items() if found is not None}
+        for key in _ROTARY_NUMBERS:
+            if type(found := parameters.get(key, 1)) not in (int, float) or not 0 < found < math.inf:
+                raise StartupError(f"{key} in {self.file} must be a positive number, not {found!r}.")
         return parameters | {"rope_type": kinds.pop() if kinds else "default"}

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import gc
 import hashlib
 import itertools
@@ -26,6 +27,7 @@ from jaxserve.models import build_model
 from jaxserve.models.base import CausalLM
 from jaxserve.models.calls import Call, calls_of
 from jaxserve.models.loading import load_tower, load_weights, randomise_weights
+from jaxserve.models.overrides import check_overrides
 from jaxserve.models.storage import has_fp8
 from jaxserve.runner.device import Device, open_devices
 from jaxserve.runner.hosts import Hosts, Leader
@@ -33,7 +35,7 @@ from jaxserve.runner.kernel_check import check_kernels
 from jaxserve.runner.program import compile_all
 from jaxserve.runner.programs import Programs
 from jaxserve.runner.runner import DeviceRunner
-from jaxserve.runner.sizing import WITHOUT_TOWER, fit_model, plan_capacity
+from jaxserve.runner.sizing import WITHOUT_TOWER, fit_model
 from jaxserve.runner.tower_pass import most_patches
 from jaxserve.speculation import read_speculation
 from jaxserve.version import __version__
@@ -120,7 +122,6 @@ def describe_model(
         model_config,
         config.dtype,
         layout,
-        config.hf_overrides,
         split,
         with_draft_head=with_head,
         read_processor=checkpoint.image_processor if checkpoint and config.most_images else None,
@@ -129,23 +130,32 @@ def describe_model(
     )
 
 
+def foresee_model(config: EngineConfig, checkpoint: Checkpoint) -> CausalLM:
+    """The model by its configs alone, which is enough to refuse most options that do not suit it."""
+    describe = functools.partial(describe_model, config, checkpoint=checkpoint)
+    model = describe(checkpoint.model_config(config.hf_overrides))
+    check_overrides(checkpoint.model_config({}), config.hf_overrides, describe)
+    _check_quantization(config, model)
+    return model
+
+
 def set_up(config: EngineConfig, checkpoint: Checkpoint, hosts: Hosts) -> Setup:
     model_config = checkpoint.model_config(config.hf_overrides)
-    model = describe_model(config, model_config)
+    model = foresee_model(config, checkpoint)
     gc.collect()  # An earlier engine that nothing refers to must give its memory back before this one is sized.
     device, mesh = open_devices(config, hosts)
-    plan_capacity(config, model, device)  # Fails before any weights are downloaded.
+    fit_model(config, model, device)  # Fails before any weights are downloaded.
     files = None if config.load_format == "dummy" else open_tensors(checkpoint, config.load_format)
     # Only the files say which tensors are FP8, and whether a tower is among them.
     model = describe_model(config, model_config, files, checkpoint)
     model, capacity = fit_model(config, model, device)
     if hosts.count > 1:
         hosts.agree(_identity(config, model_config, files, device, capacity))
-    check_quantization(config, model)
+    _check_quantization(config, model)
     return Setup(config, model, files, device, mesh, capacity)
 
 
-def check_quantization(config: EngineConfig, model: CausalLM) -> None:
+def _check_quantization(config: EngineConfig, model: CausalLM) -> None:
     if config.quantization and not has_fp8(model):
         raise StartupError(
             "--quantization fp8 needs a checkpoint that is stored in FP8. Weights are never requantised."

@@ -30,10 +30,11 @@ def serve(config: ServerConfig) -> None:
         from jaxserve.server.lifetime import run  # The web libraries are slow to import too.
 
         checkpoint = find_checkpoint(config.model, config.revision, config.download_dir)
+        # Whatever the frontend refuses is refused before a download begins.
+        frontend = Frontend(config, checkpoint) if checkpoint.awaits_weights else None
         engine.start(checkpoint)
-        asyncio.run(
-            run(config, Frontend(config, checkpoint), engine, functools.partial(_listen, config, listener), tls)
-        )
+        frontend = frontend or Frontend(config, checkpoint)
+        asyncio.run(run(config, frontend, engine, functools.partial(_listen, config, listener), tls))
 
 
 def _allow_many_connections() -> None:

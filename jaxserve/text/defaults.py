@@ -47,6 +47,8 @@ class Defaults:
             raise StartupError(f"--override-generation-config cannot set {key}.{did_you_mean(key, _KEYS)}")
 
         adopted = {key: source[key] for source in (file, override) for key in _KEYS if source.get(key) is not None}
+        if override.get("do_sample") is False:  # A checkpoint's own is passed over, as in vLLM.
+            adopted["temperature"] = 0
         if adopted:
             logger.info("Sampling defaults: %s.", ", ".join(f"{key}={value}" for key, value in adopted.items()))
         max_tokens = adopted.pop("max_new_tokens", None)

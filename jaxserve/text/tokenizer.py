@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxserve.checkpoints.damage import tokenizer_error
 from jaxserve.checkpoints.hub import Checkpoint, check_not_pointer, small_files
-from jaxserve.errors import RequestError, StartupError, one_line
+from jaxserve.errors import RequestError, StartupError
 
 # Byte-level BPE writes the printable bytes as themselves, and the others as the code points from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -87,9 +88,10 @@ def _load(checkpoint: Checkpoint) -> Any:
     try:
         with _without_boms(checkpoint.folder) as folder:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except StartupError:
+        raise
     except Exception as error:  # The tokenizers library raises plain Exception.
-        cause = one_line(error)
-        raise StartupError(f"Cannot load the tokenizer of {checkpoint.name}: {cause}") from None
+        raise tokenizer_error(checkpoint.folder, error) from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise StartupError(f"The tokenizer of {checkpoint.name} has no tokenizer.json form, which jaxserve needs.")
     return tokenizer

@@ -146,7 +146,7 @@ def test_a_nan_in_an_fp8_weight_is_refused(edited, code):
 
 
 def test_an_override_with_no_effect_is_refused(seeded):
-    with pytest.raises(StartupError, match=r"sets rope_thetta, which this model does not use. Did you mean rope_theta"):
+    with pytest.raises(StartupError, match=r"sets rope_thetta, which has no effect on this model"):
         LLM(seeded("qwen3_5"), hf_overrides={"text_config": {"rope_thetta": 1}}, **SMALL)
 
 

@@ -86,3 +86,35 @@ def test_a_git_lfs_pointer_is_named(edited, name):
     (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
     with pytest.raises(StartupError, match=f"{name} is a Git LFS pointer"):
         make_frontend(folder)
+
+
+DAMAGE = {
+    "a trailing comma": lambda content: content.rstrip()[:-1] + b",}",
+    "cut short": lambda content: content[: len(content) // 2],
+    "empty": lambda content: b"",
+    "Latin-1": lambda content: content.replace(b'"', b'"\xe9', 1),
+    "a web page": lambda content: b"<!DOCTYPE html>",
+    "a list": lambda content: b"[]",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_a_broken_file_is_named(edited, name, damage):  # fault W5
+    path = edited("llama") / name
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    with pytest.raises(StartupError, match=f"/{name}"):
+        make_frontend(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("tokenizer", {"model": {"type": "Unknown"}}), ("tokenizer_config", {"eos_token": 5})]
+)
+def test_a_file_with_a_bad_value_is_named(edited, name, changes):
+    with pytest.raises(StartupError, match=f"{name}.json"):
+        make_frontend(edited("llama", **{name: changes}))
+
+
+def test_an_override_of_do_sample_makes_the_default_greedy(seeded):
+    assert request(seeded("llama"), override_generation_config={"do_sample": False}).sampling.temperature == 0
+    assert request(seeded("llama"), override_generation_config={"do_sample": True}).sampling.temperature > 0

@@ -1,0 +1,29 @@
+"""Finds which file is at fault when transformers cannot load a tokenizer, since its errors name none."""
+
+from pathlib import Path
+
+import tokenizers
+
+from jaxserve.checkpoints.hub import read_json, small_files
+from jaxserve.errors import StartupError, one_line
+
+_READ_BY_TRANSFORMERS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
+
+
+def tokenizer_error(folder: Path, cause: Exception) -> StartupError:
+    files = sorted(path for path in small_files(folder) if path.suffix in (".json", ".jinja", ".txt"))
+    for path in files:
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            if path.suffix == ".json":
+                read_json(path)
+            if path.name == "tokenizer.json":
+                tokenizers.Tokenizer.from_str(text)
+        except StartupError as error:
+            return error
+        except UnicodeError as error:
+            return StartupError(f"{path} is not UTF-8 text ({error}). Save it as that.")
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            return StartupError(f"Cannot load {path}: {one_line(error)}")
+    suspects = " or ".join(name for name in _READ_BY_TRANSFORMERS if folder / name in files) or "one of its files"
+    return StartupError(f"Cannot load the tokenizer in {folder}. A value in {suspects} is at fault: {one_line(cause)}")

@@ -1,5 +1,7 @@
-"""Finds which file is at fault when transformers cannot load a tokenizer, since its errors name none."""
+"""Finds the file at fault when a tokenizer or a template cannot be loaded, since transformers' errors name none."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import tokenizers
@@ -27,3 +29,24 @@ def tokenizer_error(folder: Path, cause: Exception) -> StartupError:
             return StartupError(f"Cannot load {path}: {one_line(error)}")
     suspects = " or ".join(name for name in _READ_BY_TRANSFORMERS if folder / name in files) or "one of its files"
     return StartupError(f"Cannot load the tokenizer in {folder}. A value in {suspects} is at fault: {one_line(cause)}")
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+@contextlib.contextmanager
+def naming_template_files(folder: Path, given: str | None) -> Iterator[None]:
+    """`given` is `--chat-template`, which may be a file's name."""
+    if given:
+        files = [] if _is_jinja(given) else [Path(given).expanduser()]
+    else:
+        files = [path for path in small_files(folder) if path.suffix == ".jinja"]
+    try:
+        yield
+    except StartupError as error:
+        source = " or ".join(map(str, files)) or ("--chat-template" if given else folder / "tokenizer_config.json")
+        raise StartupError(f"{error} The template is from {source}.") from None
+    for path in files:
+        if not _is_jinja(path.read_text(encoding="utf-8")):  # Every prompt would be the same text.
+            raise StartupError(f"{path} is empty, or is not a Jinja chat template.")

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable
 
+from jaxserve.checkpoints.damage import naming_template_files
 from jaxserve.checkpoints.hub import Checkpoint, find_checkpoint
 from jaxserve.config import EngineConfig
 from jaxserve.engine.request import Image, Limits, Request, Sampling
@@ -37,7 +38,9 @@ class Frontend:
         source = find_checkpoint(config.tokenizer, None, config.download_dir) if config.tokenizer else checkpoint
         self.tokenizer = Tokenizer(source)
         self.defaults = Defaults.load(config, checkpoint, model_config, self.tokenizer.eos_id)
-        self.prompts = PromptBuilder(config, self.tokenizer, self.defaults.end_ids, str(model_config.get("model_type")))
+        model_type = str(model_config.get("model_type"))
+        with naming_template_files(source.folder, config.chat_template):
+            self.prompts = PromptBuilder(config, self.tokenizer, self.defaults.end_ids, model_type)
         self.images = ImagePlacer(config, self.tokenizer)
         self._steerer = Steerer(config, self.tokenizer, self.prompts)
         # From the config, so that the vocabulary can be built while the engine starts. The engine checks the value.

@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import json
+import os
+import subprocess
 
 import pytest
 from huggingface_hub import constants
@@ -10,6 +12,7 @@ from huggingface_hub import constants
 from jaxserve import StartupError
 from jaxserve.checkpoints.hub import find_checkpoint
 from tests.support.file_server import serving
+from tests.support.server import JAXSERVE
 
 NAME, HELD, OTHER = "someone/model", "a" * 40, "b" * 40
 FILES = {"config.json": b"{}", "generation_config.json": b'{"eos_token_id": 7}', "model.safetensors": b"weights"}
@@ -65,3 +68,27 @@ def test_a_mirror_that_lists_nothing_is_reported_with_its_status(mirror, status,
     mirror(HELD, status)
     with pytest.raises(StartupError, match=f"Cannot get the model {NAME}: .*HTTP {status}"):
         find_checkpoint(NAME, download_dir=str(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--quantization=fp8", "--tool-call-parser=mine"])
+def test_a_server_that_cannot_start_asks_for_no_weights(seeded, tmp_path, flag):  # fault W3
+    files = {path.name: path.read_bytes() for path in seeded("llama").iterdir()}
+    tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+
+    def answer(handler):
+        path = handler.path.split("?")[0]
+        if (name := path.rpartition("/")[2]) in files:
+            content = files[name] if handler.command == "GET" else b""
+            handler.reply(content, etag=tags[name], x_repo_commit=HELD, content_length=len(files[name]))
+        else:
+            listed = [{"type": "file", "path": name, "oid": tags[name], "size": len(files[name])} for name in files]
+            handler.reply(json.dumps(listed if "/tree/" in path else {"id": NAME, "sha": HELD}).encode())
+
+    with serving(answer) as (port, paths):
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_OFFLINE": "0"}
+        command = [*JAXSERVE, "serve", NAME, flag, "--port=0", f"--download-dir={tmp_path}"]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | hub, timeout=120, check=False)
+    assert flag.partition("=")[0] in done.stderr.splitlines()[-1]
+    assert any(path.endswith("/config.json") for path in paths)
+    assert not any(path.endswith(".safetensors") for path in paths)

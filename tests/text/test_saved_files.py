@@ -115,6 +115,15 @@ def test_a_file_with_a_bad_value_is_named(edited, name, changes):
         make_frontend(edited("llama", **{name: changes}))
 
 
+@pytest.mark.parametrize("content", [b"", b"<!DOCTYPE html>", b"{% for message in messages", b"{{ '\xe9' }}"])
+def test_a_broken_template_is_named(seeded, edited, content):
+    path = edited("llama") / "chat_template.jinja"
+    path.write_bytes(content)
+    for folder, given in [(path.parent, None), (seeded("llama"), str(path))]:
+        with pytest.raises(StartupError, match=str(path)):
+            make_frontend(folder, chat_template=given)
+
+
 def test_an_override_of_do_sample_makes_the_default_greedy(seeded):
     assert request(seeded("llama"), override_generation_config={"do_sample": False}).sampling.temperature == 0
     assert request(seeded("llama"), override_generation_config={"do_sample": True}).sampling.temperature > 0

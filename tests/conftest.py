@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAXSERVE_LINK_SECRET"] = os.urandom(16).hex()  # Or hosts would make a file in the home folder.
 
 import pytest
 from hypothesis import settings

@@ -1,6 +1,6 @@
 """Several hosts as one engine. Host 0 sends every plan to the others, and all launch the same programs in turn.
 
-The hosts first meet over a plain connection to `--master-port`. It carries the plans, and its end is how a host
+The hosts first meet over a `Link` to `--master-port`. It carries the plans, and its end is how a host
 learns that another has died: a collective would wait for ever.
 """
 
@@ -10,7 +10,7 @@ import logging
 import os
 import queue
 import socket
-import struct
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -24,14 +24,15 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.guide import Constraint
 from jaxserve.engine.plan import Plan, Result, Runner
 from jaxserve.errors import JaxserveError, StartupError
+from jaxserve.runner import link
+from jaxserve.runner.link import Link
 
 logger = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 600
 _SILENCE_SECONDS = 30  # after which a host that has not closed its connection counts as dead
 _GRACE_SECONDS = 2  # for an error that all hosts share to be reported before they end one another
-_LENGTH = struct.Struct("<I")
-_GREETING = b"jaxserve"
+_HANDSHAKE_SECONDS = 30
 
 
 class Hosts:
@@ -52,12 +53,19 @@ class Hosts:
 
     def meet(self, local_devices: int) -> None:
         """Must come before JAX starts."""
-        connections = {0: self._connect()} if self.rank else self._accept()
-        self._peers = [_Peer(rank, connections[rank], self._stopped_ranks.put) for rank in sorted(connections)]
+        has_tls, secret = jax.__version_info__ >= (0, 11, 2), link.shared_secret()
+        if not has_tls and listening_address(self._master) in ("0.0.0.0", "::"):
+            raise StartupError(
+                "Beyond loopback, --master-addr needs JAX 0.11.2, whose coordinator keeps strangers out."
+            )
+        links = {0: self._connect(secret)} if self.rank else self._accept(secret)
+        self._peers = [_Peer(links[rank], self._stopped_ranks.put) for rank in sorted(links)]
         self.agree({"--nnodes": self.count, "--tensor-parallel-size": local_devices * self.count})
         with self._listen(0) if self.rank == 0 else socket.socket() as probe:
             own_port = probe.getsockname()[1]
-        port = self.gather(own_port)[0]
+        port, credentials = self.gather(None if self.rank else (own_port, link.coordinator_credentials()))[0]
+        if has_tls:
+            _use_mutual_tls(credentials)
         if jax.config.jax_platforms != "cpu":
             # Only host 0 writes the cache. On a hit it would skip the autotuning that the others wait to share.
             jax.config.update("jax_enable_compilation_cache", False)
@@ -96,7 +104,7 @@ class Hosts:
     def send(self, message: Any) -> None:
         body = msgspec.msgpack.encode(message, enc_hook=lambda array: (array.dtype.str, array.shape, array.tobytes()))
         for peer in self._peers:
-            peer.send(_LENGTH.pack(len(body)) + body)
+            peer.send(body)
 
     def follow(self, runner: Runner) -> NoReturn:
         """Repeats host 0's calls. Only host 0 reads the results; waiting for them here brings errors to light."""
@@ -121,8 +129,19 @@ class Hosts:
         family = socket.AF_INET6 if ":" in self._master else socket.AF_INET
         return socket.create_server((listening_address(self._master), port), family=family)
 
-    def _accept(self) -> dict[int, socket.socket]:
-        connections: dict[int, socket.socket] = {}
+    def _accept(self, secret: bytes) -> dict[int, Link]:
+        links, arrivals = dict[int, Link](), queue.SimpleQueue[Link]()
+
+        def greet(connection: socket.socket, address: tuple[str, int]) -> None:
+            """On a thread, so that a caller which says nothing keeps no host waiting."""
+            connection.settimeout(_HANDSHAKE_SECONDS)
+            try:
+                arrivals.put(Link(connection, secret, 0))
+            except (OSError, link.UnprovedError) as error:  # The first is a health probe, perhaps.
+                if isinstance(error, link.UnprovedError):
+                    logger.warning("Turned away %s, which lacks the hosts' secret. %s", address[0], link.SECRET_REMEDY)
+                connection.close()
+
         logger.info("Waiting on %s:%d for the other hosts.", *self._address)
         try:
             listener = self._listen(self._address[1])
@@ -130,28 +149,27 @@ class Hosts:
             raise StartupError(f"Host 0 cannot listen on {self._flags}: {error}.") from None
         deadline = time.monotonic() + _MEETING_SECONDS
         with listener:
-            while missing := sorted(set(range(1, self.count)) - connections.keys()):
-                listener.settimeout(max(deadline - time.monotonic(), 0.01))
-                try:
-                    connection, _ = listener.accept()
-                except TimeoutError:
-                    raise StartupError(f"Host {missing[0]} did not come within {_MEETING_SECONDS} s.") from None
-                if (rank := _greeted_rank(connection)) is None:
-                    connection.close()  # A health probe, perhaps.
-                elif rank in missing:
-                    connections[rank] = connection
+            listener.settimeout(0.1)
+            while missing := sorted(set(range(1, self.count)) - links.keys()):
+                if time.monotonic() > deadline:
+                    raise StartupError(f"Host {missing[0]} did not come within {_MEETING_SECONDS} s.")
+                if arrivals.empty():
+                    with contextlib.suppress(OSError):
+                        threading.Thread(target=greet, args=listener.accept(), daemon=True).start()
+                elif (rank := (arrival := arrivals.get()).rank) in missing:
+                    links[rank] = arrival
                 else:
                     raise StartupError(f"A host came with --node-rank {rank}, but those still to come are {missing}.")
-        return connections
+        return links
 
-    def _connect(self) -> socket.socket:
+    def _connect(self, secret: bytes) -> Link:
         logger.info("Looking for host 0 at %s:%d.", *self._address)
         deadline = time.monotonic() + _MEETING_SECONDS
         while True:
             try:
-                connection = socket.create_connection(self._address, timeout=5)
-                connection.sendall(_GREETING + _LENGTH.pack(self.rank))
-                return connection
+                return Link(socket.create_connection(self._address, _HANDSHAKE_SECONDS), secret, self.rank)
+            except link.UnprovedError:
+                raise StartupError(f"The host on {self._flags} has another secret. {link.SECRET_REMEDY}") from None
             except OSError as error:
                 if time.monotonic() > deadline:
                     raise StartupError(f"Host 0 did not answer on {self._flags}: {error}.") from None
@@ -184,16 +202,14 @@ class Leader:
 
 
 class _Peer:
-    def __init__(self, rank: int, connection: socket.socket, on_stop: Callable[[int], None]) -> None:
-        self._rank, self._connection, self._on_stop = rank, connection, on_stop
+    def __init__(self, link: Link, on_stop: Callable[[int], None]) -> None:
+        self._rank, self._link, self._on_stop = link.rank, link, on_stop
         self._inbox = queue.SimpleQueue[bytes | None]()
-        connection.settimeout(None)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def send(self, frame: bytes) -> None:
+    def send(self, message: bytes) -> None:
         try:
-            self._connection.sendall(frame)
+            self._link.send(message)
         except OSError:
             raise _stopped(self._rank) from None
 
@@ -204,11 +220,9 @@ class _Peer:
 
     def _watch(self) -> None:
         """Ends the process, whose main thread may be inside a collective."""
-        with contextlib.suppress(OSError, struct.error), self._connection.makefile("rb") as stream:
+        with contextlib.suppress(OSError):
             while True:
-                (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))
-                if len(body := stream.read(length)) == length:
-                    self._inbox.put(body)
+                self._inbox.put(self._link.receive())
         logger.error("%s", _stopped(self._rank))
         self._inbox.put(None)
         self._on_stop(self._rank)
@@ -231,14 +245,14 @@ def _with_port(address: str, port: int) -> str:
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
-def _greeted_rank(connection: socket.socket) -> int | None:
-    connection.settimeout(5)
-    try:
-        with connection.makefile("rb", buffering=0) as stream:
-            greeting = stream.read(len(_GREETING) + _LENGTH.size)
-        return _LENGTH.unpack(greeting.removeprefix(_GREETING))[0] if greeting.startswith(_GREETING) else None
-    except (OSError, struct.error):
-        return None
+def _use_mutual_tls(credentials: bytes) -> None:
+    """JAX reads its files again now and then, so this one stays open. It has no name, and goes with the process."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(credentials)
+        path = f"/dev/fd/{os.dup(file.fileno())}"
+    for kind in ("cert", "key", "ca"):
+        jax.config.update(f"jax_mtls_{kind}_file", path)
+    jax.config.update("jax_mtls_peer_uri_prefix", link.COORDINATOR_URI)
 
 
 def _array(dtype: str, shape: list[int], content: bytes) -> np.ndarray:

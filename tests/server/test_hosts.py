@@ -4,9 +4,11 @@ import contextlib
 import os
 import re
 import socket
+import ssl
 import subprocess
 import time
 
+import jax
 import psutil
 import pytest
 
@@ -14,7 +16,7 @@ from jaxserve import LLM, StartupError
 from jaxserve.runner.hosts import listening_address
 from tests.support.expected import TOLERANCE, golden_cases
 from tests.support.images import check_chat_route, image_cases
-from tests.support.server import JAXSERVE, SMALL, as_flags, running_server
+from tests.support.server import JAXSERVE, SMALL, as_flags, running_server, wait_until
 
 slow = pytest.mark.slow
 NAME = "qwen3_5"
@@ -71,6 +73,38 @@ def test_two_hosts_give_one_hosts_tokens_and_stop_together(seeded, tmp_path, mon
             assert "Traceback" not in server.log_file.read_text()
         else:  # JAX's coordinator lives on host 0, and its client ends the process itself if it notices first.
             assert re.search("Host 0 has stopped|the leader task was preempted/died", (tmp_path / "log").read_text())
+
+
+@slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the coordinator has no TLS")
+def test_only_hosts_with_the_secret_get_in_and_sigterm_to_all_lets_a_stream_finish(seeded, tmp_path, pem):
+    flags, folder = host_flags(), seeded("llama")
+    with second_host(folder, flags, tmp_path / "log") as follower, running_server(folder, *flags) as server:
+        # Of host 0's ports, the coordinator's is the one with a connection from host 0 itself.
+        connections = server.engine.net_connections()
+        ports = {each.laddr.port for each in connections if each.status == "LISTEN"}
+        (port,) = ports & {each.raddr.port for each in connections if each.raddr}
+        for certificate in ((), pem):
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            context.set_alpn_protocols(["h2"])
+            if certificate:
+                context.load_cert_chain(*certificate)
+            stranger = context.wrap_socket(socket.create_connection(("127.0.0.1", port), 60))
+            with stranger, contextlib.suppress(ssl.SSLError, ConnectionError):
+                assert stranger.recv(1) == b""  # An admitted client would get HTTP/2's settings.
+
+        ask = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=ask) as response:
+            events = filter(None, response.iter_lines())
+            next(events)
+            with server.engine_paused():
+                follower.terminate()
+                server.process.terminate()
+                wait_until(lambda: server.http.get("/health").status_code == 503)
+            assert '"finish_reason":"length"' in list(events)[-2]
+        assert server.process.wait(60) == 0
+        follower.wait(60)
 
 
 @pytest.mark.heavy

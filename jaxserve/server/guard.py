@@ -1,6 +1,5 @@
 """What stands in front of every route in the table: the key, the bounds, the drain and the shape of errors."""
 
-import asyncio
 import functools
 import hashlib
 import hmac
@@ -13,6 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from jaxserve.server import limits
 from jaxserve.server.errors import UnavailableError, error_response
+from jaxserve.server.responses import with_patience
 from jaxserve.server.routes import Route
 from jaxserve.server.service import Service
 from jaxserve.server.uploads import LARGE_BODY_BYTES, Uploads
@@ -31,11 +31,7 @@ class Guard:
         async def watched_send(message: Message) -> None:
             nonlocal has_begun
             has_begun = True
-            try:
-                async with asyncio.timeout(limits.UNREAD_SECONDS):
-                    await send(message)
-            except TimeoutError:
-                raise ClientDisconnect from None
+            await send(message)
 
         try:
             tenant = self._tenant(request)
@@ -45,7 +41,7 @@ class Guard:
             with self._service.visit(label, tenant):
                 async with self._uploads.body_of(request) as body:
                     response = await self._handle(route, request, body)
-                    await response(scope, receive, watched_send)
+                    await response(scope, receive, with_patience(watched_send))
         except Exception as error:
             if not has_begun:
                 await error_response(error, route.error_body, label)(scope, receive, send)

@@ -16,7 +16,6 @@ from jaxserve.config import ServerConfig
 from jaxserve.errors import JaxserveError
 from jaxserve.server.app import build_app
 from jaxserve.server.engine_client import EngineClient
-from jaxserve.server.origins import is_loopback
 from jaxserve.server.service import Service
 from jaxserve.server.status import log_status
 from jaxserve.text.frontend import Frontend
@@ -51,8 +50,6 @@ async def run(
     listener = listen()  # Only now, so that a probe is refused rather than left waiting while the model loads.
     host, scheme = f"[{config.host}]" if ":" in config.host else config.host, "https" if tls else "http"
     logger.info("Serving %s on %s://%s:%d", config.model_names[0], scheme, host, listener.getsockname()[1])
-    if is_loopback(config.host):
-        logger.info("Only this machine can connect. To let others in, give --host 0.0.0.0 and an --api-key.")
 
     ending = asyncio.create_task(_until_the_end(service, signals))
     ending.add_done_callback(lambda _: setattr(server, "should_exit", True))

@@ -4,7 +4,6 @@ CORS only hides replies: a page can still send a simple POST, and one whose name
 as the server's own. So such requests are refused, by the headers that a page can neither set nor leave out.
 """
 
-import ipaddress
 import re
 
 from starlette.datastructures import Headers
@@ -14,16 +13,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxserve.config import ServerConfig
 from jaxserve.server.errors import error_response
+from jaxserve.server.listening import is_loopback
 
 # No public DNS serves these, so no site can rebind them: IPv6 addresses, single labels, and names of this machine.
 _LOCAL_NAME = re.compile(r"\[.*\]|[^.]*|[\d.]+|.*\.localhost|localhost\.|host\.(docker|containers)\.internal")
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 class Origins:

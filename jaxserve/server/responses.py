@@ -6,9 +6,11 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import Any
 
 import msgspec
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from jaxserve.server import limits
 from jaxserve.server.errors import error_body, log_if_bug
 from jaxserve.server.service import current_visit
 
@@ -24,7 +26,7 @@ class WholeResponse(Response):
         self._make_body = make_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if body := await _while_connected(self._make_body(), receive):
+        if body := await while_connected(self._make_body(), receive):
             content = msgspec.json.encode(body)
             headers = Response(content, media_type="application/json").raw_headers
             await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -44,7 +46,7 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._writes()) as writes:
             response = StreamingResponse(writes, media_type="text/event-stream", headers={"cache-control": "no-cache"})
-            await _while_connected(response.stream_response(send), receive)
+            await while_connected(response.stream_response(send), receive)
 
     @staticmethod
     def frame(event: Json) -> bytes:
@@ -65,7 +67,20 @@ class EventStream(Response):
         yield b"".join(unsent) + self.ending
 
 
-async def _while_connected(work: Awaitable[Any], receive: Receive) -> Any:
+def with_patience(send: Send) -> Send:
+    """A client that takes nothing for minutes counts as gone."""
+
+    async def send_in_time(message: Message) -> None:
+        try:
+            async with asyncio.timeout(limits.UNREAD_SECONDS):
+                await send(message)
+        except TimeoutError:
+            raise ClientDisconnect from None
+
+    return send_in_time
+
+
+async def while_connected(work: Awaitable[Any], receive: Receive) -> Any:
     """The result of `work`, or None if the client left first. The request's body has been read already."""
 
     async def disconnection() -> None:

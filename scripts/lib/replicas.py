@@ -1,68 +1,77 @@
 """Starts the servers and the router of scripts/serve-replicas, and stops them all when it ends."""
 
 import argparse
+import asyncio
 import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+import typing
 import urllib.request
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from jaxserve.config import ServerConfig
 from jaxserve.errors import JaxserveError, StartupError
 from jaxserve.flags import parse_flags
+from jaxserve.logs import show_logs
+from jaxserve.server.listening import bind, listen
+from jaxserve.server.router import Policy, Router
 
-ROUTER_REQUIREMENT = "vllm-router==0.1.17"
 LOOPBACK = "127.0.0.1"
 STOP_SECONDS = 30  # beyond --shutdown-timeout
-# By default, the router has each prompt tokenised by every replica, and checks on them only once a minute.
-ROUTER_FLAGS = ["--policy=round_robin", "--worker-startup-check-interval=1", "--health-check-interval-secs=5"]
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "scripts/serve-replicas",
-        usage="%(prog)s CONFIG [--replicas N] [flags of 'jaxserve serve'] [-- flags of vllm-router]",
+        usage="%(prog)s CONFIG [--replicas N] [--policy P] [flags of 'jaxserve serve']",
         allow_abbrev=False,
     )
     parser.add_argument("CONFIG", help="a YAML file of serve's flags, such as configs/replicas.yaml")
     parser.add_argument("--replicas", type=int, metavar="N", help="by default, as many as the GPUs hold, or 2 on CPU")
-    end = argv.index("--") if "--" in argv else len(argv)
-    given, flags = parser.parse_known_args(argv[:end])
+    parser.add_argument(
+        "--policy",
+        choices=typing.get_args(Policy),
+        default="round_robin",
+        help="cache_aware keeps a conversation on the replica that has its prefix",
+    )
+    given, flags = parser.parse_known_args([word for word in argv if word != "--"])
     flags = ["--config", given.CONFIG, *flags]
     config = parse_flags(ServerConfig, flags)
     environments = assign_gpus(visible_gpus(), config.tensor_parallel_size, given.replicas)
-    *ports, metrics_port = range(config.port + 1, config.port + len(environments) + 2)
+    ports = range(config.port + 1, config.port + 1 + len(environments))
     if config.nnodes > 1:
         raise StartupError("Each replica runs on this host alone, so --nnodes cannot apply.")
     if config.ssl_certfile:
         raise StartupError("The router speaks plain HTTP, so --ssl-certfile cannot apply. Put a TLS proxy before it.")
-    if not config.port or metrics_port > 65535:
-        raise StartupError(f"--port must be a real port with {len(ports) + 1} more after it, not {config.port}.")
-    router_program = find_router()
+    if not config.port or ports[-1] > 65535:
+        raise StartupError(f"--port must be a real port with {len(ports)} more after it, not {config.port}.")
+    urls = [f"http://{LOOPBACK}:{port}" for port in ports]
+    router = Router(config, urls, given.policy)
 
-    with stopped_at_exit(config.shutdown_timeout) as processes:
+    # The router stops last, and carries the replicas' streams until they have drained.
+    with (
+        bind(config) as listener,
+        contextlib.ExitStack() as cleanup,
+        stopped_at_exit(config.shutdown_timeout) as started,
+    ):
         replicas = {}
-        for port, environment in zip(ports, environments, strict=True):
+        for url, port, environment in zip(urls, ports, environments, strict=True):
             command = [sys.executable, "-P", "-m", "jaxserve", "serve", *flags, f"--host={LOOPBACK}", f"--port={port}"]
-            url = f"http://{LOOPBACK}:{port}"
             replicas[url] = subprocess.Popen(command, env=os.environ | environment, start_new_session=True)
-            processes.append(replicas[url])
+            started.append(replicas[url])
             say(f"The replica at {url} is process {replicas[url].pid}. {' '.join(map('='.join, environment.items()))}")
         wait_until_healthy(replicas)
-        command = [router_program, f"--host={config.host}", f"--port={config.port}", "--worker-urls", *replicas]
-        command += [f"--prometheus-host={LOOPBACK}", f"--prometheus-port={metrics_port}", *ROUTER_FLAGS]
-        variables = os.environ | {"NO_PROXY": LOOPBACK}
-        router = subprocess.Popen([*command, *argv[end + 1 :]], env=variables, start_new_session=True)
-        processes.append(router)
-        if config.api_keys:
-            say("The key does not guard the router's own routes, such as /add_worker. Keep its port private.")
-        say(f"The router on port {config.port} is process {router.pid}.")
-        watch(router, replicas)
+        routing = threading.Thread(target=asyncio.run, args=(router.run(listen(config, listener)),), daemon=True)
+        routing.start()
+        cleanup.callback(routing.join)
+        cleanup.callback(router.stop)
+        say(f"The router is serving on {config.host}, port {config.port}.")
+        watch(routing, replicas)
 
 
 def say(message: str) -> None:
@@ -94,22 +103,6 @@ def assign_gpus(gpus: Sequence[str], each: int, count: int | None) -> list[dict[
     return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + each])} for start in range(0, count * each, each)]
 
 
-def find_router() -> str:
-    """The one on PATH, or else one in an environment of its own, where its requirements cannot move the locked ones."""
-    if program := shutil.which("vllm-router"):
-        return program
-    home = Path(sys.prefix) / ROUTER_REQUIREMENT.replace("==", "-")
-    if not (home / "installed").exists():
-        say(f"Installing {ROUTER_REQUIREMENT} into {home}.")
-        try:
-            subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
-            subprocess.run([home / "bin/python", "-m", "pip", "install", "--quiet", ROUTER_REQUIREMENT], check=True)
-        except subprocess.CalledProcessError:
-            raise StartupError(f"Cannot install {ROUTER_REQUIREMENT}. Put a vllm-router on PATH.") from None
-        (home / "installed").touch()
-    return str(home / "bin/vllm-router")
-
-
 def wait_until_healthy(replicas: dict[str, subprocess.Popen]) -> None:
     """The router would give up on a replica that takes long to download or compile, and wait for one that has died."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -124,12 +117,12 @@ def wait_until_healthy(replicas: dict[str, subprocess.Popen]) -> None:
                 starting.remove(url)
 
 
-def watch(router: subprocess.Popen, replicas: dict[str, subprocess.Popen]) -> None:
+def watch(routing: threading.Thread, replicas: dict[str, subprocess.Popen]) -> None:
     running = dict(replicas)
     while running:
         time.sleep(0.5)
-        if router.poll() is not None:
-            raise StartupError(f"The router exited with status {router.returncode}.")
+        if not routing.is_alive():
+            raise StartupError("The router has failed.")
         for url in [url for url, process in running.items() if process.poll() is not None]:
             say(f"The replica at {url} exited with status {running.pop(url).returncode}. {len(running)} still run.")
     raise StartupError("Every replica has exited.")
@@ -147,10 +140,7 @@ def stopped_at_exit(drain_seconds: float) -> Iterator[list[subprocess.Popen]]:
     finally:
         for ending in endings:
             signal.signal(ending, signal.SIG_IGN)  # A second signal must not leave some of them running.
-        # The router is last, and carries the replicas' streams until they have drained.
-        replicas = [process for process in processes if "jaxserve" in process.args]
-        stop(replicas, drain_seconds + STOP_SECONDS)
-        stop(processes[len(replicas) :], STOP_SECONDS)
+        stop(processes, drain_seconds + STOP_SECONDS)
 
 
 def stop(processes: list[subprocess.Popen], seconds: float) -> None:
@@ -164,6 +154,7 @@ def stop(processes: list[subprocess.Popen], seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    show_logs()
     try:
         main(sys.argv[1:])
     except JaxserveError as error:

@@ -1,6 +1,5 @@
-"""`scripts/check-replicas` runs the real router."""
+"""`scripts/check-replicas` runs the whole script with real replicas."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -27,14 +26,12 @@ def test_each_replica_gets_gpus_of_its_own(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_replica_that_cannot_start_ends_the_others(seeded, tmp_path):
-    (tmp_path / "vllm-router").touch(0o755)  # It is never reached.
+def test_a_replica_that_cannot_start_ends_the_others(seeded):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = [f"--model={seeded('llama')}", "--host=127.0.0.1", f"--port={taken.getsockname()[1] - 1}"]
         command = [sys.executable, replicas.__file__, ROOT / "configs/smollm2.yaml", *flags]
-        variables = os.environ | {"PATH": str(tmp_path)}
         # The pipes close only once every replica has gone.
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert done.returncode == 1
     assert "already in use" in done.stderr
     assert "did not start" in done.stderr

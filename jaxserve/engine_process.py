@@ -22,6 +22,7 @@ from jaxserve.engine_pulse import Pulse
 from jaxserve.errors import JaxserveError, explaining_out_of_memory
 from jaxserve.logs import show_logs
 from jaxserve.text.grammar.guide import GuideSpec, ReplyGuide
+from jaxserve.text.salts import salted
 
 
 def main(connection: socket.socket) -> None:
@@ -123,7 +124,8 @@ class _Intake:
         if spec is None or spec.grammar is None:
             self._engine.add(request, ReplyGuide(spec, self._vocabulary, end_ids) if spec else None)
             return
-        guide = self._compilers.submit(ReplyGuide, spec, self._vocabulary, end_ids)
+        compile_guide = salted(request.cache_salt)(lambda: ReplyGuide(spec, self._vocabulary, end_ids))
+        guide = self._compilers.submit(compile_guide)
         self._compiling[request.id] = guide
         guide.add_done_callback(lambda _: self._commands.put(_Guided(request, guide)))
 

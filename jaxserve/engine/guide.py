@@ -1,8 +1,14 @@
 """How grammars and thinking budgets steer the engine, which knows nothing of text."""
 
-from typing import NamedTuple, Protocol
+import logging
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Constraint(NamedTuple):
@@ -28,3 +34,28 @@ class Guide(Protocol):
 
     def fork(self) -> "Guide":
         """An independent copy, to look ahead along drafts. It may be used until the next is made."""
+
+
+class Contained:
+    """A guide runs a client's grammar inside the step loop. If it fails, its request does, and the engine goes on."""
+
+    def __init__(self, guide: Guide) -> None:
+        self._guide, self._error = guide, ""
+
+    def constraint(self) -> Constraint:
+        return self._attempt(self._guide.constraint) or Constraint(error=self._error)
+
+    def advance(self, token: int) -> None:
+        self._attempt(self._guide.advance, token)
+
+    def fork(self) -> Guide:
+        forked = self._attempt(self._guide.fork)
+        return Contained(forked) if forked else self
+
+    def _attempt(self, method: Callable[..., T], *arguments: int) -> T | None:
+        try:
+            return None if self._error else method(*arguments)
+        except Exception as error:  # Its message may quote the reply, so it is not logged.
+            self._error = f"The grammar could not be followed, for a fault in jaxserve ({type(error).__name__})."
+            logger.error("%s Traceback:\n%s", self._error, "".join(traceback.format_tb(error.__traceback__)))
+            return None

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from jaxserve.engine.guide import Constraint, Guide
+from jaxserve.engine.guide import Constraint, Contained, Guide
 from jaxserve.engine.pages import Holding
 from jaxserve.engine.request import FinishReason, Image, Request, Sampling, TokenScore
 
@@ -56,7 +56,7 @@ class Sequence:
             rank,
             sampling,
             seed,
-            guide,
+            Contained(guide) if guide else None,
             tokens=list(request.prompt),
             prompt_length=length,
             last_length=length + sampling.max_tokens,

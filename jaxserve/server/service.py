@@ -22,6 +22,7 @@ from jaxserve.server.turns import Turns
 from jaxserve.text.frontend import Frontend, check_cache_salt
 from jaxserve.text.prompts import Prompt
 from jaxserve.text.reply import Delta, Reply
+from jaxserve.text.salts import salted
 from jaxserve.text.template import Chat
 
 _UPDATES_PER_TURN = 64  # A client that has fallen far behind takes turns with the others.
@@ -70,7 +71,8 @@ class Service:
         token = _visit.set(visit := Visit(request_id, tenant))
         self.in_flight += 1
         try:
-            yield
+            with salted(self.cache_salt(None)):
+                yield
         finally:
             self.in_flight -= 1
             _visit.reset(token)

@@ -16,6 +16,7 @@ from jaxserve.text.images.placing import ImagePlacer, truncated
 from jaxserve.text.params import GREEDY_BELOW, SamplingParams, Unset, is_integer
 from jaxserve.text.prompts import Prompt, PromptBuilder
 from jaxserve.text.reply import Reply
+from jaxserve.text.salts import salted
 from jaxserve.text.steering import Steerer
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -62,7 +63,8 @@ class Frontend:
         token_ids, images = self._fit_prompt(prompt, params, needs_room=not score_only)
         max_tokens = 0 if score_only else self._max_tokens(params, len(token_ids), prompt.is_chat)
         sampling = self._sampling(params, max_tokens)
-        steering = self._steerer.steer(prompt, token_ids, params, self.vocabulary)
+        with salted(prompt.cache_salt or None):
+            steering = self._steerer.steer(prompt, token_ids, params, self.vocabulary)
         salt, stable_length = prompt.cache_salt or None, self._stable_length(token_ids)
         first = Request(0, token_ids, sampling, int(prompt.priority), salt, stable_length, images)
         replies = []

@@ -48,19 +48,20 @@ class LLM:
         raw: bool = False,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Continues each prompt. Unless `raw`, plain text for a chat model is sent as a user's message."""
+        """Continues each prompt. Plain text for a chat model becomes a user's message, unless `raw` or scored."""
         given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         contents = [_content(prompt) for prompt in given]
         if priority is not None and (not isinstance(priority, list | tuple) or len(priority) != len(given)):
             raise RequestError(
                 f"priority must be a list with a number for each of the {len(given)} prompts.", "priority"
             )
-        built = [
-            dataclasses.replace(self._prompt(content, _images(prompt), raw), cache_salt=_salt(prompt), priority=rank)
-            for prompt, content, rank in zip(given, contents, priority or [0] * len(given), strict=True)
-        ]
+        each = _params_for_each(sampling_params, len(given))
+        built = []
+        for prompt, content, params, rank in zip(given, contents, each, priority or [0] * len(given), strict=True):
+            made = self._prompt(content, _images(prompt), raw or params.prompt_logprobs is not None)
+            built.append(dataclasses.replace(made, cache_salt=_salt(prompt), priority=rank))
         texts = [content if isinstance(content, str) else None for content in contents]
-        return self._run(built, texts, sampling_params, use_tqdm)
+        return self._run(built, texts, each, use_tqdm)
 
     def chat(
         self,
@@ -78,7 +79,8 @@ class LLM:
         conversations: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         form = Chat([], tools, chat_template, chat_template_kwargs, None, add_generation_prompt, continue_final_message)
         prompts = [self._frontend.prompts.chat(dataclasses.replace(form, messages=each)) for each in conversations]
-        return self._run(prompts, [str(prompt.content) for prompt in prompts], sampling_params, use_tqdm)
+        texts = [str(prompt.content) for prompt in prompts]
+        return self._run(prompts, texts, _params_for_each(sampling_params, len(prompts)), use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer. It is a copy, so that padding or truncating with it cannot change a prompt."""
@@ -99,18 +101,12 @@ class LLM:
                 "This is a chat model, so plain text is sent as a user's message. Pass raw=True to send it as it is."
             )
         marks = bool(images) and self._frontend.images.marker_for(images, self._frontend.limits) in content
-        prompt = builder.chat(Chat(_as_message(content, () if marks else images)))
-        return dataclasses.replace(prompt, images=images, marks_images=marks)
+        prompt = builder.chat(Chat(_as_message(content, () if marks else images), marks_images=marks))
+        return dataclasses.replace(prompt, images=images)
 
     def _run(
-        self, prompts: list[Prompt], texts: Sequence[str | None], params: Params, use_tqdm: bool
+        self, prompts: list[Prompt], texts: Sequence[str | None], each: list[SamplingParams], use_tqdm: bool
     ) -> list[RequestOutput]:
-        each: list[Any] = (
-            list(params) if isinstance(params, list | tuple) else [params or SamplingParams()] * len(prompts)
-        )
-        if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
-            message = f"sampling_params must be one SamplingParams, or one for each of the {len(prompts)} prompts."
-            raise RequestError(message, "sampling_params")
         groups = [self._frontend.start_replies(prompt, one) for prompt, one in zip(prompts, each, strict=True)]
         replies = [reply for group in groups for reply in group]
         with (
@@ -128,6 +124,14 @@ class LLM:
             summary = f"{len(failed)} of {len(replies)} replies failed; this error's `outputs` has all results."
             raise GenerationError(f"{summary} Prompt {failed[0][0]}: {failed[0][1]}", outputs)
         return outputs
+
+
+def _params_for_each(params: Params, count: int) -> list[SamplingParams]:
+    each: list[Any] = list(params) if isinstance(params, list | tuple) else [params or SamplingParams()] * count
+    if len(each) != count or not all(isinstance(one, SamplingParams) for one in each):
+        message = f"sampling_params must be one SamplingParams, or one for each of the {count} prompts."
+        raise RequestError(message, "sampling_params")
+    return each
 
 
 def _content(prompt: Any) -> str | list[int]:

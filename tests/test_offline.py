@@ -34,6 +34,13 @@ def test_plain_text_becomes_a_user_message_with_one_notice(seeded, log):
     assert log.text.count("raw=True") == 1
 
 
+def test_a_prompt_to_be_scored_is_never_wrapped(llm):  # fault M7
+    scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    scored, asked = llm.generate(["Hello", "Hello"], [scoring, GREEDY])
+    assert scored.prompt_token_ids == llm.get_tokenizer().encode("Hello")
+    assert len(scored.prompt_logprobs) == len(scored.prompt_token_ids) < len(asked.prompt_token_ids)
+
+
 def test_generate_takes_one_prompt_a_list_or_messages_and_keeps_its_engine(seeded, llm, log):
     options = SMALL | {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
     one = jaxserve.generate(seeded("llama"), "Hello", **options)

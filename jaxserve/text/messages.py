@@ -1,6 +1,5 @@
 """Checks a conversation in OpenAI's form and puts it in the form that chat templates expect."""
 
-import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,23 +27,11 @@ _KEYS_BY_ROLE = {
 }
 
 
-def prepare_messages(messages: Any, *, keep_parts: bool, keep_developer: bool) -> list[Message]:
-    """The two flags say what the template understands: content as a list of parts, and the `developer` role."""
+def read_messages(messages: Any, *, keep_developer: bool) -> list[Message]:
+    """Each message also has `param`, its place in the request, and each image its `source`."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    prepared = [_message(message, f"messages[{at}]", keep_parts, keep_developer) for at, message in enumerate(messages)]
-    return [prepared[at] for at in _prompt_order(messages)]
-
-
-def images_in(messages: Sequence[Mapping[str, Any]]) -> tuple[ImageSource, ...]:
-    """Of messages that `prepare_messages` has accepted."""
-    parts = (
-        (f"messages[{number}].content[{at}]", part)
-        for number in _prompt_order(messages)
-        if isinstance(content := messages[number].get("content"), list | tuple)
-        for at, part in enumerate(content)
-    )
-    return tuple(_image(part, where) for where, part in parts if _part(part, where)["type"] == "image")
+    return [_message(message, f"messages[{at}]", keep_developer) for at, message in enumerate(messages)]
 
 
 def image_source(given: Any, where: str) -> ImageSource:
@@ -69,26 +56,27 @@ def check_tools(tools: Any) -> None:
             raise _invalid(f"{where}.function.strict", "must be true or false")
 
 
-def merge_system_messages(messages: list[Message]) -> list[Message]:
-    """One leading system message that holds them all, in order."""
-    texts = [text_of(message["content"]) for message in messages if message["role"] == "system"]
-    return [{"role": "system", "content": "\n\n".join(texts)}, *(m for m in messages if m["role"] != "system")]
+def merged(messages: Sequence[Message]) -> Message:
+    """One message in the role of the first, with the content, thoughts and calls of all."""
+    if len(messages) == 1:
+        return messages[0]
+    whole = dict(messages[0])
+    parts = [part for message in messages for part in parts_of(message["content"])]
+    texts = filter(None, (text_of(message["content"]) for message in messages))
+    whole["content"] = "\n\n".join(texts) if all(part["type"] == "text" for part in parts) else parts
+    if thoughts := [message["reasoning"] for message in messages if message.get("reasoning")]:
+        whole["reasoning"] = whole["reasoning_content"] = "\n\n".join(thoughts)
+    if calls := [call for message in messages for call in message.get("tool_calls", ())]:
+        whole["tool_calls"] = calls
+    return whole
 
 
-def with_text_before_calls(messages: list[Message]) -> list[Message]:
-    """The text beside calls that have results becomes a message of its own, ahead of them."""
-    last_question = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
-    split = []
-    for at, (message, following) in enumerate(itertools.pairwise(messages)):
-        has_both = "tool_calls" in message and text_of(message["content"]).strip() and following["role"] == "tool"
-        # Gemma's `preserve_thinking` keeps an earlier turn's thought only in a message with calls.
-        if has_both and (at > last_question or not message.get("reasoning")):
-            said = dict(message)
-            calls = {"role": "assistant", "content": "", "tool_calls": said.pop("tool_calls")}
-            split += [said, calls]
-        else:
-            split.append(message)
-    return [*split, messages[-1]]
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def parts_of(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [text_part(content)] if isinstance(content, str) else content
 
 
 def text_of(content: str | Sequence[Mapping[str, str] | str] | None) -> str:
@@ -98,21 +86,7 @@ def text_of(content: str | Sequence[Mapping[str, str] | str] | None) -> str:
     return "\n".join(text for text in texts if text is not None)
 
 
-def _prompt_order(messages: Sequence[Mapping[str, Any]]) -> list[int]:
-    """Results go in the order of their calls: templates print no ids, so a model can pair them by nothing else."""
-    order: list[int] = []
-    for are_results, group in itertools.groupby(range(len(messages)), lambda at: messages[at]["role"] == "tool"):
-        run = list(group)
-        if are_results and order:
-            calls = messages[order[-1]].get("tool_calls") or ()
-            ranks = {call.get("id"): rank for rank, call in enumerate(calls)}
-            if len(ranks) == len(calls) and all(messages[at].get("tool_call_id") in ranks for at in run):
-                run.sort(key={at: ranks[messages[at].get("tool_call_id")] for at in run}.__getitem__)
-        order += run
-    return order
-
-
-def _message(given: Any, where: str, keep_parts: bool, keep_developer: bool) -> Message:
+def _message(given: Any, where: str, keep_developer: bool) -> Message:
     role = _object(given, where).get("role")
     if not isinstance(role, str) or role not in _KEYS_BY_ROLE:
         raise _invalid(f"{where}.role", f"{role!r:.100} is not supported. It may be {', '.join(_KEYS_BY_ROLE)}")
@@ -126,7 +100,8 @@ def _message(given: Any, where: str, keep_parts: bool, keep_developer: bool) -> 
         raise _invalid(f"{where}.content", "must be a string, a list of parts or null")
     message: Message = {
         "role": "system" if role == "developer" and not keep_developer else role,
-        "content": content if keep_parts else text_of(content),
+        "content": content,
+        "param": where,
     }
     message |= {key: _string(given, key, where) for key in ("name", "tool_call_id") if key in given}
     for key in ("reasoning_content", "reasoning"):
@@ -136,22 +111,19 @@ def _message(given: Any, where: str, keep_parts: bool, keep_developer: bool) -> 
     if not isinstance(calls, list | tuple):
         raise _invalid(f"{where}.tool_calls", "must be a list")
     if calls:
-        if isinstance(content, list) and {"type": "image"} in content:  # Gemma's template puts results before content.
-            raise _invalid(f"{where}.content", "cannot have an image when the message has tool_calls")
         message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)]
     return message
 
 
-def _part(given: Any, where: str) -> dict[str, str]:
+def _part(given: Any, where: str) -> dict[str, Any]:
     if isinstance(given, str):
-        return {"type": "text", "text": given}
+        return text_part(given)
     if (kind := _object(given, where).get("type")) in ("image_url", "image_pil"):
-        _image(given, where)
-        return {"type": "image"}
+        return {"type": "image", "source": _image(given, where)}
     if kind not in _TEXT_PARTS:
         medium = next((name for name in ("video", "audio") if name in str(kind)), "that")
         raise _invalid(f"{where}.type", f"must be text or image_url, not {kind!r:.100}: {medium} is not supported")
-    return {"type": "text", "text": _string(_object(given, where, ("type", kind)), kind, where)}
+    return text_part(_string(_object(given, where, ("type", kind)), kind, where))
 
 
 def _image(given: Mapping[str, Any], where: str) -> ImageSource:
@@ -167,15 +139,27 @@ def _image(given: Mapping[str, Any], where: str) -> ImageSource:
 def _tool_call(given: Any, where: str) -> dict[str, Any]:
     call = _object(given, where, ("id", "type", "function"))
     function = _function_of(call, where, ("arguments",))
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None  # A call that was cut short must not end the whole conversation.
     identity = {"id": _string(call, "id", where)} if "id" in call else {}
-    arguments = arguments if isinstance(arguments, Mapping) else {}
+    arguments = _arguments(function.get("arguments", {}))
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _arguments(given: Any) -> Mapping[str, Any] | str:
+    """An object, or else the text that was sent: a call that was cut short must not end the whole conversation."""
+    if not isinstance(given, str):
+        return given if isinstance(given, Mapping) else json.dumps(given, ensure_ascii=False, default=str)
+    try:
+        arguments = json.loads(given.strip() or "{}", object_pairs_hook=_without_loss)
+        json.dumps(arguments, ensure_ascii=False).encode()  # An escape may stand for half of a character.
+    except (ValueError, RecursionError):
+        return given
+    return arguments if isinstance(arguments, dict) else given
+
+
+def _without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return members
 
 
 def _function_of(holder: dict[str, Any], where: str, keys: tuple[str, ...]) -> dict[str, Any]:

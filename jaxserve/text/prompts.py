@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from pathlib import Path
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartupError
-from jaxserve.text.messages import ImageSource, images_in
-from jaxserve.text.parsing.formats import ThoughtFormat
+from jaxserve.text.messages import ImageSource
+from jaxserve.text.parsing.formats import CALL_FORMATS, ThoughtFormat
 from jaxserve.text.template import Chat, ChatTemplate
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tokenizer import MARK, Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Prompt:
     priority: int = 0
     images: tuple[ImageSource, ...] = ()
     marks_images: bool = False  # whether the caller wrote their placeholders, and not the template
+    marked: str | None = None  # the content with its `MARK`s, if it has any
 
 
 class PromptBuilder:
@@ -37,22 +41,35 @@ class PromptBuilder:
         # Every Gemma needs a BOS, and one with no template has no file that says so.
         self._is_gemma = model_type.startswith("gemma")
         self._variables = config.default_chat_template_kwargs
+        self._call_format = CALL_FORMATS.get(config.tool_call_parser or "", CALL_FORMATS["hermes"])
         sources = _read_template(config.chat_template) if config.chat_template else tokenizer.hf.chat_template
         if not isinstance(sources, dict):
             sources = {"default": sources} if sources else {}
         try:
-            self._templates = {name: ChatTemplate(tokenizer, text, self._variables) for name, text in sources.items()}
+            self._templates = {name: self._new_template(text) for name, text in sources.items()}
             for template in self._templates.values():
-                template.check_syntax()
+                template.check_defaults()
         except RequestError as error:
-            raise StartupError(f"The chat template or its default variables are invalid. {error}") from None
+            raise StartupError(f"The chat template or --default-chat-template-kwargs is invalid. {error}") from None
+        for name in set(self._variables).difference(*(each.variables.read for each in self._templates.values())):
+            logger.info("--default-chat-template-kwargs has %s, which this chat template has no use for.", name)
         self.source = "".join(sources.values())
         self._template = self._templates.get("default")
 
     def chat(self, chat: Chat, *, add_special_tokens: bool = False) -> Prompt:
-        rendered = self._template_for(chat).render(chat)
+        try:
+            marked, images = self._template_for(chat).render(chat)
+        except RecursionError:
+            raise RequestError("The conversation holds a value that is nested too deeply.", "messages") from None
         return Prompt(
-            rendered, add_special_tokens, is_chat=True, chat=chat, is_parsed=True, images=images_in(chat.messages)
+            marked.replace(MARK, ""),
+            add_special_tokens,
+            is_chat=True,
+            chat=chat,
+            is_parsed=True,
+            images=images,
+            marks_images=chat.marks_images,
+            marked=marked if MARK in marked else None,
         )
 
     def invites_thought(self, prompt: Prompt, format: ThoughtFormat) -> bool:
@@ -63,7 +80,8 @@ class PromptBuilder:
         if "enable_thinking" not in template.source:
             return format.is_in(template.source)
         switched_off = {**(prompt.chat.chat_template_kwargs or {}), "enable_thinking": False}
-        return template.render(dataclasses.replace(prompt.chat, chat_template_kwargs=switched_off)) != prompt.content
+        without = template.render(dataclasses.replace(prompt.chat, chat_template_kwargs=switched_off))
+        return without.marked != (prompt.marked or prompt.content)
 
     @functools.cached_property
     def is_chat_tuned(self) -> bool:
@@ -76,22 +94,27 @@ class PromptBuilder:
     def token_ids(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt.content, str):
             return prompt.content
-        if len(prompt.content) > self.longest_text:
-            limit = f"at most {self.longest_text} characters, not {len(prompt.content)}"
+        text = prompt.marked or prompt.content
+        if len(text) > self.longest_text:
+            limit = f"at most {self.longest_text} characters, not {len(text)}"
             message = f"Whatever the maximum context length, the text of a prompt may have {limit}."
             raise RequestError(message, "messages" if prompt.is_chat else "prompt")
-        ids = self._tokenizer.encode(prompt.content, add_special_tokens=prompt.add_special_tokens)
+        encode = self._tokenizer.encode_marked if prompt.marked else self._tokenizer.encode
+        ids = encode(text, add_special_tokens=prompt.add_special_tokens)
         if not prompt.add_special_tokens or self._bos is None:
             return ids
         start = next((at for at, token in enumerate(ids) if token != self._bos), len(ids))
         return [self._bos, *ids[start:]]
+
+    def _new_template(self, source: str) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer, source, self._variables, self._end_ids, self._call_format)
 
     def _template_for(self, chat: Chat) -> ChatTemplate:
         template = self._templates.get("tool_use", self._template) if chat.tools else self._template
         if chat.chat_template:
             if not _is_jinja(chat.chat_template):
                 raise RequestError("chat_template must be the template's own text, not a file's name.", "chat_template")
-            template = ChatTemplate(self._tokenizer, chat.chat_template, self._variables)
+            template = self._new_template(chat.chat_template)
         if template is None:
             message = "This model has no chat template. Give it one with --chat-template, or send a plain prompt."
             raise RequestError(message, "messages")

@@ -1,26 +1,28 @@
-"""Renders conversations with a chat template, and learns what a template is like by rendering probes."""
+"""Renders conversations with a chat template, so that all that was sent is in the prompt, as text."""
 
 import dataclasses
 import functools
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import jinja2
+from typing import Any, NamedTuple
 
 from jaxserve.errors import RequestError
-from jaxserve.text.messages import (
-    Message,
-    check_tools,
-    merge_system_messages,
-    prepare_messages,
-    with_text_before_calls,
-)
+from jaxserve.text.messages import ImageSource, Message, check_tools, parts_of, read_messages
 from jaxserve.text.notes import tool_without_notes
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.parsing.formats import THOUGHT_FORMATS, CallFormat, recognise
+from jaxserve.text.rendering.arrival import Arrival
+from jaxserve.text.rendering.probes import Probes, Tools
+from jaxserve.text.rendering.quoting import Quoter, control_tokens
+from jaxserve.text.rendering.shaping import reshape, shown_content, with_images_in_place, with_tools_described
+from jaxserve.text.rendering.syntax import parse, with_early_exits
+from jaxserve.text.rendering.tool_schemas import flatten_tools
+from jaxserve.text.rendering.variables import Variables
+from jaxserve.text.tokenizer import MARK, Tokenizer
 
-_QUESTION, _ANSWER, _RESULT = "probe-question", "probe-answer", "probe-result"
+_QUESTION, _ANSWER = "probe-question", "probe-answer"
+_ASKED: Message = {"role": "user", "content": _QUESTION}
+_ANSWERED: Message = {"role": "assistant", "content": _ANSWER}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,59 +39,116 @@ class Chat:
     tool_choice: Any = None  # as in OpenAI's API; None is "auto" if the model's calls can be parsed
     parallel_tool_calls: bool = True
     shows_tools: bool = True
+    marks_images: bool = False  # whether the caller wrote placeholders for images in the text
+
+
+class Rendered(NamedTuple):
+    marked: str  # with `MARK` in the control tokens that a client's text spells
+    images: tuple[ImageSource, ...]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str, default_variables: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        default_variables: Mapping[str, Any],
+        end_ids: frozenset[int],
+        call_format: CallFormat,
+    ) -> None:
+        """`call_format` is how tools are called if the template has no place for them."""
+        self._tokenizer, self._end_ids, self._call_format = tokenizer, end_ids, call_format
         self.source = source
-        self._default_variables = default_variables
-        self.check_variables(default_variables)
+        self._default_variables = {name: value for name, value in default_variables.items() if value is not None}
+        own = {"messages", "conversations", "self", *inspect.signature(tokenizer.hf.apply_chat_template).parameters}
+        tree = parse(source)
+        self.variables = Variables(
+            source, tree, own - {"kwargs"}, functools.partial(self._probe, [_ASKED], opens_reply=True)
+        )
+        self._program = with_early_exits(source, tree)
+        self._thought = THOUGHT_FORMATS.get(recognise(THOUGHT_FORMATS, source))
+        self._knows_developer = bool(re.search("""["']developer["']""", source))
+        self._probes = {has: Probes(self._apply_with_defaults, with_tools=has) for has in (False, True)}
+        self._quoter = functools.cache(self._make_quoter)
 
-    def check_syntax(self) -> None:
-        """Any other failure may be the probe's fault, but this one would make a chat model look like a base model."""
-        try:
-            self._apply([{"role": "user", "content": _QUESTION}], self._default_variables)
-        except RequestError as error:
-            if isinstance(error.__context__, jinja2.TemplateSyntaxError):
-                raise
+    def check_defaults(self) -> None:
+        """A value that the template refuses would fail every request."""
+        self.variables.check(self._default_variables)
+        if self._probe([_ASKED], {}, defaults=False):
+            self._apply_with_defaults([_ASKED], None)
 
-    def check_variables(self, variables: Mapping[str, Any]) -> None:
-        """These names would reach transformers as its own arguments, not the template."""
-        reserved = {
-            "messages",
-            "conversations",
-            "self",
-            *inspect.signature(self._tokenizer.hf.apply_chat_template).parameters,
-        }
-        if clashes := sorted(reserved.intersection(variables) - {"kwargs"}):
-            raise RequestError(f"chat_template_kwargs cannot set {', '.join(clashes)}.", "chat_template_kwargs")
-
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat) -> Rendered:
         if chat.add_generation_prompt and chat.continue_final_message:
-            message = "continue_final_message and add_generation_prompt cannot both be true."
-            raise RequestError(message, "continue_final_message")
-        knows_developer = bool(re.search("""["']developer["']""", self.source))
-        messages = prepare_messages(chat.messages, keep_parts=self._takes_parts, keep_developer=knows_developer)
-        if any(message["role"] == "tool" for message in messages) and self._puts_text_after_results:
-            messages = with_text_before_calls(messages)
-        check_tools(chat.tools or [])
-        variables = dict(self._default_variables)
+            problem = "continue_final_message and add_generation_prompt cannot both be true."
+            raise RequestError(problem, "continue_final_message")
+        quoter = self._quoter(not chat.marks_images)
+        variables = self._variables_for(chat, quoter)
+        messages, tools = self._shaped(chat, quoter)
+        probes = self._probes[bool(tools)]
+        opens_thought = self._opens_thought[variables.get("enable_thinking")]
+        quoted = []
+        for at, given in enumerate(messages):
+            message = {key: value for key, value in given.items() if key != "param"}
+            message["content"] = shown_content(given, probes, is_first=at == 0)
+            is_continued = chat.continue_final_message and at == len(messages) - 1
+            message, texts = quoter.message(message, opens_thought=opens_thought, is_continued=is_continued)
+            quoted.append((with_images_in_place(message, probes), texts))
+        ending = {key: getattr(chat, key) for key in ("add_generation_prompt", "continue_final_message")}
+        marked = self._apply([message for message, _ in quoted], variables | ending | {"tools": tools or None})
+        arrival = Arrival(marked, self.source)
+        arrival.check_tools(tools)
+        for (shown, texts), given in zip(quoted, messages, strict=True):
+            arrival.check_message(shown, texts, given["param"])
+        parts = (part for message in messages for part in parts_of(message["content"]))
+        return Rendered(marked, tuple(part["source"] for part in parts if part["type"] == "image"))
+
+    def _variables_for(self, chat: Chat, quoter: Quoter) -> dict[str, Any]:
+        variables, given = dict(self._default_variables), chat.chat_template_kwargs or {}
         if chat.reasoning_effort:
             variables |= {"reasoning_effort": chat.reasoning_effort, "enable_thinking": chat.reasoning_effort != "none"}
-        self.check_variables(chat.chat_template_kwargs or {})
-        variables |= {key: value for key, value in (chat.chat_template_kwargs or {}).items() if value is not None}
-        variables |= {
-            "tools": [*map(tool_without_notes, chat.tools)] if chat.tools and chat.shows_tools else None,
-            "add_generation_prompt": chat.add_generation_prompt,
-            "continue_final_message": chat.continue_final_message,
+        self.variables.check(given)
+        tokens = self._tokenizer.hf.SPECIAL_TOKENS_ATTRIBUTES  # such as bos_token
+        given = {name: value if name in tokens else quoter.setting(value) for name, value in given.items()}
+        return self.variables.translated(
+            variables | {name: value for name, value in given.items() if value is not None}
+        )
+
+    def _shaped(self, chat: Chat, quoter: Quoter) -> tuple[list[Message], list[dict[str, Any]]]:
+        messages = read_messages(chat.messages, keep_developer=self._knows_developer)
+        for message in messages:
+            if "tool_calls" in message:  # Now, for they may become part of the assistant's text.
+                message["tool_calls"] = [
+                    call | {"function": quoter.data(call["function"])} for call in message["tool_calls"]
+                ]
+        check_tools(chat.tools or [])
+        tools = [tool_without_notes(tool) for tool in chat.tools or () if chat.shows_tools]
+        probes = self._probes[bool(tools)]
+        if tools and not probes.shows_tools:
+            messages, tools = with_tools_described(messages, quoter.data(tools), self._call_format), []
+        elif tools and not probes.shows_any_schema:
+            tools = flatten_tools(tools, keeps_items=probes.shows_any_items)
+        return reshape(messages, self._probes[bool(tools)], self._call_format), quoter.data(tools)
+
+    @functools.cached_property
+    def _opens_thought(self) -> dict[bool | None, bool]:
+        """By `enable_thinking`: whether a prompt ends inside a thought, so that a reply has only the closer."""
+        return {
+            switch: self._thought is not None
+            and self._probe([_ASKED], {} if switch is None else {"enable_thinking": switch}, opens_reply=True)
+            .rstrip()
+            .endswith(self._thought.opener)
+            for switch in (None, False, True)
         }
-        try:
-            return self._apply(messages, variables)
-        except RequestError:
-            if not any(message["role"] == "system" for message in messages[1:]):
-                raise
-            return self._apply(merge_system_messages(messages), variables)
+
+    def _make_quoter(self, media: bool) -> Quoter:
+        controls, added = control_tokens(self._tokenizer, self.source), self._tokenizer.added
+        outlines = ([_ASKED, _ANSWERED, _ASKED], [{"role": "system", "content": _ANSWER}, _ASKED])
+        turns = "".join(self._probe(messages, {"enable_thinking": False}) for messages in outlines)
+        markers = {token for token in controls if token in turns}
+        markers |= {added[token] for token in (*self._end_ids, self._tokenizer.bos_id) if token in added}
+        if self._thought:
+            markers -= {self._thought.opener, self._thought.closer}
+        return Quoter(controls, markers, self._thought, media=media)
 
     @functools.cached_property
     def writes_bos(self) -> bool:
@@ -115,34 +174,25 @@ class ChatTemplate:
 
     @functools.cached_property
     def _exchange(self) -> str:
-        return self._probe([{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}])
+        return self._probe([_ASKED, _ANSWERED], {})
 
-    @functools.cached_property
-    def _takes_parts(self) -> bool:
-        as_parts = self._probe([{"role": "user", "content": [{"type": "text", "text": _QUESTION}]}])
-        return _QUESTION in as_parts and as_parts == self._probe([{"role": "user", "content": _QUESTION}])
-
-    @functools.cached_property
-    def _puts_text_after_results(self) -> bool:
-        """Gemma 4's does. It then takes that text for the answer, ends the turn, and opens no other for the model."""
-        call = {"id": "probecall", "type": "function", "function": {"name": "probe", "arguments": {}}}
-        messages: list[Message] = [
-            {"role": "user", "content": _QUESTION},
-            {"role": "assistant", "content": _ANSWER, "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": call["id"], "content": _RESULT},
-        ]
-        return _ANSWER in self._probe(messages).partition(_RESULT)[2]
-
-    def _probe(self, messages: list[Message]) -> str:
+    def _probe(
+        self, messages: list[Message], variables: Mapping[str, Any], *, opens_reply: bool = False, defaults: bool = True
+    ) -> str:
+        """Empty if the template refuses."""
+        given = {**(self._default_variables if defaults else {}), **variables, "add_generation_prompt": opens_reply}
         try:
-            return self._apply(messages, self._default_variables)
+            return self._apply(messages, given if "reasoning_effort" in variables else self.variables.translated(given))
         except RequestError:
             return ""
+
+    def _apply_with_defaults(self, messages: list[Message], tools: Tools) -> str:
+        return self._apply(messages, self.variables.translated(self._default_variables) | {"tools": tools})
 
     def _apply(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         try:
             return self._tokenizer.hf.apply_chat_template(
-                messages, chat_template=self.source, tokenize=False, **variables
+                messages, chat_template=self._program, tokenize=False, **variables
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError(f"The chat template failed: {error}", "messages") from None
+            raise RequestError(f"The chat template failed: {error}".replace(MARK, ""), "messages") from None

@@ -5,10 +5,13 @@ import contextlib
 import functools
 import os
 import re
+import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import tokenizers
 
 from jaxserve.checkpoints.damage import tokenizer_error
 from jaxserve.checkpoints.hub import Checkpoint, check_not_pointer, small_files
@@ -19,6 +22,9 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+# Stands for nothing, and keeps the text around it from being a control token. Digits pass through any template's
+# escaping and changes of case, and random ones are in no client's text.
+MARK = str(10**18 + secrets.randbelow(9 * 10**18))
 
 
 class Tokenizer:
@@ -37,11 +43,33 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        try:
-            # Unlike `encode`, this releases the GIL.
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        except TypeError:
-            raise RequestError("The text is not valid Unicode: it holds an unpaired surrogate.") from None
+        return _encode(self._backend, text, add_special_tokens)
+
+    def encode_marked(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """The ids of the text without its `MARK`s, where a token that had one inside is spelt out."""
+        return _encode(self._unmarking, text, add_special_tokens)
+
+    @functools.cached_property
+    def _unmarking(self) -> tokenizers.Tokenizer:
+        """Shares the vocabulary. Added tokens are found first, and then its normalizer takes the marks out."""
+        backend, twin = self._backend, tokenizers.Tokenizer(self._backend.model)
+        for _, token in sorted(backend.get_added_tokens_decoder().items()):
+            flags = {flag: getattr(token, flag) for flag in ("single_word", "lstrip", "rstrip")}
+            twin.add_tokens([tokenizers.AddedToken(token.content, normalized=False, **flags)])
+        steps = [tokenizers.normalizers.Replace(MARK, ""), backend.normalizer]
+        twin.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
+        twin.pre_tokenizer, twin.post_processor = backend.pre_tokenizer, backend.post_processor
+        # A vocabulary may have the merges to build a control token from its characters. Those texts are cut in two.
+        texts = [self.added[token] for token in self.special_ids]
+        built = [
+            text
+            for text in texts
+            if twin.token_to_id(text) in twin.encode(text[0] + MARK + text[1:], add_special_tokens=False).ids
+        ]
+        if cuts := "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in built if text[1:]):
+            splits = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(cuts), "isolated"), backend.pre_tokenizer]
+            twin.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split for split in splits if split is not None])
+        return twin
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._backend.decode(list(token_ids), skip_special_tokens=False)
@@ -77,6 +105,14 @@ class Tokenizer:
             return bytes.fromhex(fallback[1])
         anchor = self.encode("a")  # SentencePiece drops the space that starts a text.
         return self.decode([*anchor, token_id]).removeprefix(self.decode(anchor)).encode()
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    try:
+        # Unlike `encode`, this releases the GIL.
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    except TypeError:
+        raise RequestError("The text is not valid Unicode: it holds an unpaired surrogate.") from None
 
 
 def _load(checkpoint: Checkpoint) -> Any:

@@ -62,7 +62,9 @@ def test_only_the_probes_are_open_and_both_headers_carry_a_key(guarded):
 
 
 def test_the_template_flags_take_effect_inside_a_sandbox(guarded):
-    assert guarded.post("/tokenize", messages=HELLO, chat_template="{{ 'ab' }}")["tokens"] == list(b"ab")
+    assert guarded.post("/tokenize", messages=HELLO, chat_template="{{ 'ab' + messages[0].content }}")["tokens"][
+        :2
+    ] == list(b"ab")
     for reaching_out in ("{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}"):
         refused = guarded.http.post("/tokenize", json={"messages": HELLO, "chat_template": reaching_out})
         assert (refused.status_code, "unsafe" in refused.text) == (400, True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -61,8 +62,23 @@ def test_tokens_are_counted_past_the_context_limit(frontend):
     one, five = (frontend.prompts.chat(Chat(asking(*[LARGE_FILE] * count))) for count in (1, 5))
     assert frontend.count_tokens(one) == len(request_for(frontend, one).prompt)
     assert frontend.count_tokens(five) == len(frontend.prompts.token_ids(five)) + 5 * 63 > frontend.limits.max_model_len
-    with pytest.raises(RequestError, match="cannot have their placeholder"):
-        frontend.count_tokens(frontend.prompts.chat(Chat(asking(IMAGE, SMALL_FILE))))
+
+
+@pytest.mark.parametrize("texts", [[IMAGE], [IMAGE[:4], IMAGE[4:]]])
+def test_a_placeholder_in_a_message_is_text(frontend, texts):
+    request = request_for(frontend, asking(*texts, SMALL_FILE))
+    assert_placed(request, frontend.limits.images.token, [6])
+    assert "\n".join(texts) in frontend.tokenizer.decode(request.prompt)
+
+
+@pytest.mark.parametrize(("name", "marker"), [("qwen3_5", "<|image_pad|>"), ("gemma4", "<|image|>")])
+def test_images_stay_between_their_texts_beside_a_call_and_in_its_result(shared_models, name, marker):
+    frontend = with_images(shared_models / "tiny" / name, marker, vocab_size=1 << 20, max_model_len=1024)
+    call = asking("one", SMALL_FILE)[0] | {"role": "assistant", "tool_calls": [CALL]}
+    result = asking("two", LARGE_FILE, "three")[0] | {"role": "tool", "tool_call_id": "1"}
+    prompt = frontend.prompts.chat(Chat([*asking("a"), call, result]))
+    assert re.findall(f"one|two|three|{re.escape(marker)}", prompt.content) == ["one", marker, "two", marker, "three"]
+    assert_placed(request_for(frontend, prompt), frontend.limits.images.token, [6, 64])
 
 
 @pytest.mark.parametrize(
@@ -78,13 +94,10 @@ def test_the_published_templates_place_a_tools_image(shared_models, name, marker
 @pytest.mark.parametrize(
     ("messages", "cause", "param"),
     [
-        (asking(IMAGE, SMALL_FILE), "cannot have their placeholder", "messages"),
-        (asking(IMAGE[:4], IMAGE[4:], SMALL_FILE), "has 2 of the placeholder", "messages"),
         (asking(*[SMALL_FILE] * 6), r"At most 5 image.*--limit-mm-per-prompt", "messages[0].content[5]"),
         (asking(*[LARGE_FILE] * 4), "maximum context length.*256 of them in images", "messages"),
         (asking(*[LARGE_FILE] * 5), "maximum context length.*at least 320", "messages"),
         (asking("a", b"broken"), r"messages\[0\].content\[1\]: The file is not", "messages[0].content[1]"),
-        ([asking(SMALL_FILE)[0] | {"role": "assistant", "tool_calls": [CALL]}], "tool_calls", "messages[0].content"),
         *(
             ([{"role": "user", "content": [{"type": kind}]}], f"{name} is not supported", "messages[0].content[0].type")
             for kind, name in [("video_url", "video"), ("audio_url", "audio"), ("input_audio", "audio")]

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import pytest
 
@@ -59,13 +60,9 @@ def test_a_model_that_does_not_stop_at_the_end_of_a_turn_is_not_chat_tuned(edite
     assert not make_frontend(folder).prompts.is_chat_tuned
 
 
-def test_late_system_messages_are_merged_when_the_template_refuses_them(prompts):
-    roles = ["system", "user", "assistant", "developer", "user"]
-    rendered = render(prompts, [{"role": role, "content": str(at)} for at, role in enumerate(roles)])
-    assert rendered.startswith("<|bos|><|turn|>system\n0\n\n3<|end|>\n<|turn|>user\n1")
-
-
-@pytest.mark.parametrize(("arguments", "shown"), [('{"a": 1}', '{"a": 1}'), ('{"a": ', "{}"), ("[1]", "{}")])
+@pytest.mark.parametrize(
+    ("arguments", "shown"), [('{"a": 1}', '{"a": 1}'), ("", "{}"), ("[1]", '{"unparsed_arguments": "[1]"}')]
+)
 def test_past_calls_reach_the_template_as_objects(prompts, arguments, shown):
     call = {"id": "1", "index": 0, "type": "function", "function": {"name": "f", "arguments": arguments}}
     turn = {"role": "assistant", "content": None, "refusal": None, "annotations": [], "tool_calls": [call]}
@@ -74,8 +71,8 @@ def test_past_calls_reach_the_template_as_objects(prompts, arguments, shown):
 
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
 def test_past_reasoning_reaches_the_template_under_both_names(prompts, name):
-    template = "{{ messages[0].reasoning }} {{ messages[0].reasoning_content }}"
-    assert render(prompts, [{"role": "assistant", name: "x"}], chat_template=template) == "x x"
+    template = "{% for m in messages %}{{ m.content }}{{ m.reasoning }} {{ m.reasoning_content }}{% endfor %}"
+    assert render(prompts, [*HELLO, {"role": "assistant", name: "x"}], chat_template=template) == "Hello x x"
 
 
 def test_parts_are_joined_unless_the_template_reads_them(prompts):
@@ -120,16 +117,6 @@ def test_a_broken_template_stops_start_up_rather_than_being_skipped(seeded, prom
         render(prompts, chat_template="./own.jinja")
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-2B", "Qwen3.5-35B-A3B", "Qwen3-0.6B"])
-def test_qwens_templates_get_one_leading_system_block(seeded, shared_models, name):  # fault B3
-    template = shared_models / "published" / name / "chat_template.jinja"
-    roles = ["system", "user", "assistant", "system", "user"]
-    prompts = make_frontend(seeded("qwen3"), chat_template=str(template)).prompts
-    rendered = render(prompts, [{"role": role, "content": f"text{at}"} for at, role in enumerate(roles)])
-    merged = rendered.startswith("<|im_start|>system\ntext0\n\ntext3<|im_end|>")
-    assert merged if "3.5" in name else "<|im_start|>system\ntext3" in rendered  # Qwen3 takes it where it is.
-
-
 def test_a_model_without_a_template_says_so(edited):
     with pytest.raises(RequestError, match="no chat template"):
         render(make_frontend(edited(tokenizer_config={"chat_template": None})).prompts)
@@ -148,11 +135,8 @@ def test_published_templates_and_tokenizers_give_transformers_ids(shared_models,
         assert frontend.prompts.token_ids(Prompt(case["prompt"])) == bos + case["prompt_token_ids"]
     for case in expected["chats"]:
         chat = Chat(case["messages"], case["tools"], chat_template_kwargs=case["chat_template_kwargs"])
-        if "template_error" in case and case["name"] == "late_system":
+        if "template_error" in case:
             assert all(message["content"] in frontend.prompts.chat(chat).content for message in case["messages"])
-        elif "template_error" in case:
-            with pytest.raises(RequestError, match=case["template_error"]):
-                frontend.prompts.chat(chat)
         else:
             assert frontend.prompts.token_ids(frontend.prompts.chat(chat)) == case["prompt_token_ids"]
 
@@ -197,8 +181,8 @@ def test_gemma_can_preserve_the_thought_beside_an_earlier_call(shared_models):
 
 
 @pytest.mark.parametrize(
-    ("called", "answered", "shown"), [("abc", "cab", "abc"), ("abc", "cxa", "cxa"), ("aba", "aba", "aba")]
+    ("called", "answered", "shown"),
+    [("abc", "cab", "abc"), ("abc", "cxa", "axc"), ("ab", "xy", "xy"), ("ab", "aba", "aab"), ("aba", "aba", "aba")],
 )
 def test_results_take_the_order_of_their_calls_where_the_ids_tell_it(prompts, called, answered, shown):
-    template = "{% for message in messages %}{{ message.tool_call_id }}{% endfor %}"
-    assert render(prompts, [*HELLO, calling(*called), *results(*answered)], chat_template=template) == shown
+    assert "".join(re.findall("result-(.)", render(prompts, [*HELLO, calling(*called), *results(*answered)]))) == shown

@@ -1,9 +1,10 @@
 """Gathers the pieces of an agent's history into the chat route's messages and tools."""
 
+import itertools
 from typing import Any
 
 from jaxserve.server.responses import Json
-from jaxserve.text.messages import merge_system_messages
+from jaxserve.text.messages import merged
 
 
 class Conversation:
@@ -31,10 +32,11 @@ class Conversation:
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": parts or [text_part("")]})
 
     def messages(self) -> list[Json]:
-        """With one leading system message, which is all that some templates allow."""
-        system = [part for message in self._messages if message["role"] == "system" for part in message["content"]]
-        can_merge = system and all(part["type"] == "text" for part in system)
-        return merge_system_messages(self._messages) if can_merge else self._messages
+        """The instructions at the start become one message. Later ones stay, so that earlier prompts stay cached."""
+        leading = list(itertools.takewhile(lambda message: message["role"] == "system", self._messages))
+        if not leading:
+            return self._messages
+        return [merged([*leading, {"content": ""}]), *self._messages[len(leading) :]]
 
     def _turn(self) -> Json:
         if not self._messages or self._messages[-1]["role"] != "assistant":

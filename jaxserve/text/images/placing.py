@@ -81,10 +81,6 @@ class ImagePlacer:
         """Of the placeholders: one for each image, or more among ids that may be expanded already."""
         marker = self._tokenizer.piece(format.token)
         places = [at for at, token in enumerate(token_ids) if token == format.token]
-        if prompt.chat and not prompt.marks_images and marker in repr((prompt.chat.messages, prompt.chat.tools)):
-            raise RequestError(
-                f"A conversation with images cannot have their placeholder {marker} in its text.", "messages"
-            )
         is_expanded = len(places) > len(prompt.images) and not isinstance(prompt.content, str)
         if len(places) != len(prompt.images) and not is_expanded:
             raise _unpaired(prompt, marker, len(places))

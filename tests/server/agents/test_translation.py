@@ -56,11 +56,12 @@ def test_a_request_from_codex(log):
     )
     calls = [call("1", "fs__read", "{}"), call("2", "patch", {"input": "+x"})]
     assert chat.messages == [
-        {"role": "system", "content": "Be good.\n\nA\nB\n\nC"},
+        {"role": "system", "content": "Be good.\n\nA\nB"},
         {"role": "user", "content": parts("Fix it.")},
         {"role": "assistant", "reasoning": "Hm.", "content": parts("On it."), "tool_calls": calls},
         {"role": "tool", "tool_call_id": "1", "content": parts("text")},
         {"role": "tool", "tool_call_id": "2", "content": parts("done")},
+        {"role": "system", "content": parts("C")},
     ]
     plain, custom = (tool["function"] for tool in chat.tools)
     assert plain == {"name": "fs__read", "description": "About the fs tools: Files", "parameters": SCHEMA}
@@ -101,8 +102,9 @@ def test_a_request_from_claude_code():
     )
     calls = [call(number, "Search", {"a": 1}) for number in "12"]
     assert chat.messages == [
-        {"role": "system", "content": "A\n\nB"},
+        {"role": "system", "content": "A"},
         {"role": "user", "content": parts("Fix it.")},
+        {"role": "system", "content": parts("B")},
         {"role": "assistant", "reasoning": "Hm…", "content": [], "tool_calls": calls},
         {"role": "tool", "tool_call_id": "1", "content": parts("The tool Found is now available.")},
         {"role": "tool", "tool_call_id": "2", "content": parts("Error:", "no")},

@@ -143,6 +143,9 @@ class TextOptions(Strict):
 
 
 class ResponsesBody(AgentBody):
+    model_config = pydantic.ConfigDict(
+        json_schema_extra={"anyOf": [{"required": ["input"]}, {"required": ["instructions"]}]}
+    )
     tolerated: ClassVar[dict[str, Any]] = AgentBody.tolerated | {
         "background": False,
         "top_logprobs": 0,

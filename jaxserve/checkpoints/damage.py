@@ -31,7 +31,7 @@ def tokenizer_error(folder: Path, cause: Exception) -> StartupError:
     return StartupError(f"Cannot load the tokenizer in {folder}. A value in {suspects} is at fault: {one_line(cause)}")
 
 
-def _is_jinja(text: str) -> bool:
+def is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
@@ -39,7 +39,7 @@ def _is_jinja(text: str) -> bool:
 def naming_template_files(folder: Path, given: str | None) -> Iterator[None]:
     """`given` is `--chat-template`, which may be a file's name."""
     if given:
-        files = [] if _is_jinja(given) else [Path(given).expanduser()]
+        files = [] if is_jinja(given) else [Path(given).expanduser()]
     else:
         files = [path for path in small_files(folder) if path.suffix == ".jinja"]
     try:
@@ -48,5 +48,5 @@ def naming_template_files(folder: Path, given: str | None) -> Iterator[None]:
         source = " or ".join(map(str, files)) or ("--chat-template" if given else folder / "tokenizer_config.json")
         raise StartupError(f"{error} The template is from {source}.") from None
     for path in files:
-        if not _is_jinja(path.read_text(encoding="utf-8")):  # Every prompt would be the same text.
+        if not is_jinja(path.read_text(encoding="utf-8")):  # Every prompt would be the same text.
             raise StartupError(f"{path} is empty, or is not a Jinja chat template.")

@@ -6,6 +6,7 @@ import logging
 import math
 from pathlib import Path
 
+from jaxserve.checkpoints.damage import is_jinja
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartupError
 from jaxserve.text.messages import ImageSource
@@ -112,7 +113,7 @@ class PromptBuilder:
     def _template_for(self, chat: Chat) -> ChatTemplate:
         template = self._templates.get("tool_use", self._template) if chat.tools else self._template
         if chat.chat_template:
-            if not _is_jinja(chat.chat_template):
+            if not is_jinja(chat.chat_template):
                 raise RequestError("chat_template must be the template's own text, not a file's name.", "chat_template")
             template = self._new_template(chat.chat_template)
         if template is None:
@@ -129,12 +130,8 @@ class PromptBuilder:
         return bos if tokenizer_adds or template_adds or self._is_gemma else None
 
 
-def _is_jinja(text: str) -> bool:
-    return "{{" in text or "{%" in text
-
-
 def _read_template(given: str) -> str:
-    if _is_jinja(given):
+    if is_jinja(given):
         return given
     try:
         return Path(given).expanduser().read_text(encoding="utf-8-sig")

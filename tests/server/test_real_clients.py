@@ -170,14 +170,15 @@ def test_the_earlier_name_of_the_output_format_is_honoured():
     assert claude(HELLO, output_format=format) == claude(HELLO, output_config={"format": format}) != claude(HELLO)
 
 
+ENDLESS = SCHEMA | {"properties": {"zone": {"const": "a" * 200}}, "required": ["zone"]}
 DUMPS = [{}, {"exclude_none": True}, {"exclude_unset": True}]
 
 
 @pytest.mark.parametrize("thinks", [False, True])
-@pytest.mark.parametrize("calls", [False, True])
+@pytest.mark.parametrize("calls", [None, SCHEMA, ENDLESS], ids=["no call", "a call", "a call that is cut short"])
 def test_every_reply_is_accepted_as_history_however_it_is_dumped(server, thinks, calls):
     variables = {"extra_body": {"chat_template_kwargs": {"enable_thinking": thinks}, "seed": 1}, "model": "tiny"}
-    function = {"name": "clock", "parameters": SCHEMA}
+    function = {"name": "clock", "parameters": calls or SCHEMA}
 
     choice = {"type": "function", "function": {"name": "clock"}} if calls else "none"
     tools = [{"type": "function", "function": function}]
@@ -188,7 +189,7 @@ def test_every_reply_is_accepted_as_history_however_it_is_dumped(server, thinks,
     tools, choice = [CLOCK | function], CLOCK if calls else "none"
     reply = server.sdk.responses.create(input=HELLO, tools=tools, tool_choice=choice, max_output_tokens=80, **variables)
     outputs[RESPONSES] = reply.output
-    tools = [{"name": "clock", "input_schema": SCHEMA}]
+    tools = [{"name": "clock", "input_schema": calls or SCHEMA}]
     choice = {"type": "tool", "name": "clock"} if calls else {"type": "none"}
     with anthropic_client(server) as client:
         outputs[MESSAGES] = client.messages.create(

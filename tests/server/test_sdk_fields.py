@@ -15,7 +15,7 @@ from jaxserve.server.agents.responses_body import ResponsesBody
 from jaxserve.server.agents.responses_tools import HostedTool
 from jaxserve.server.bodies import ChatBody, CompletionBody
 from jaxserve.text.grammar.tools import ToolUse
-from jaxserve.text.messages import check_tools, images_in, prepare_messages
+from jaxserve.text.messages import check_tools, read_messages
 from jaxserve.text.notes import tool_without_notes
 from jaxserve.text.parsing.formats import CALL_FORMATS
 from tests.support.sdk_types import Walk
@@ -81,9 +81,9 @@ def meaning(body_class, body):
         tools = chat.tools or []
         check_tools(tools)
         ToolUse.of(tools, chat.tool_choice, CALL_FORMATS["hermes"], parallel=True)
-        messages = prepare_messages(chat.messages, keep_parts=True, keep_developer=True)
+        messages = read_messages(chat.messages, keep_developer=True)
         shown = [*map(tool_without_notes, tools)]
-        return fields, dataclasses.asdict(params), parsed.stream, messages, images_in(chat.messages), shown
+        return fields, dataclasses.asdict(params), parsed.stream, messages, shown
 
 
 def in_context(base, changed):

@@ -14,13 +14,16 @@ reason, or None; where there is one, the entry point runs Triton although `imple
 
 import dataclasses
 import importlib
-from typing import Literal, get_args
+from collections.abc import Mapping
+from typing import Literal, TypeVar, get_args
 
 Name = Literal["xla", "triton", "interpret", "mosaic", "interpret-mosaic"]
 Operation = Literal[
     "attention", "kv_write", "moe", "route", "fp8_linear", "causal_conv", "gated_delta", "linear", "norm"
 ]
 Implementation = Literal["mosaic", "triton", "xla"]
+
+_Row = TypeVar("_Row")
 
 OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 
@@ -81,6 +84,19 @@ class Backend:
             importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Whether Triton gives tcgen05 to a product of 64 rows or more, on 4 or 8 warps.
+
+        Before 3.8 it then leaves out barriers where one product feeds another, and the results differ from run to run
+        (triton-lang/triton#9871 and #10590). So on these GPUs, such kernels take at most 32 rows or 2 warps.
+        """
+        return 100 <= self.capability < 120
+
+    def row_of(self, table: Mapping[int, _Row]) -> _Row:
+        """A GPU with no tiles of its own takes sm_120's, which need the least shared memory, unless they would race."""
+        return table.get(self.capability, table[100 if self.has_tensor_memory else 120])
+
+    @property
     def shared_memory(self) -> int:
         """Bytes of shared memory that one block may opt in to."""
         return 1024 * {80: 163, 90: 227, 100: 227, 103: 227}.get(self.capability, 99)
@@ -90,4 +106,4 @@ class Backend:
         """The count on this generation's flagship. It only sizes grids, so other cards are still correct."""
         if self.interpreted:
             return 16  # Programs run in turn, so spare ones cost time; this many still splits long contexts.
-        return {80: 108, 90: 132, 100: 148, 103: 148, 120: 170}.get(self.capability, 128)
+        return {80: 108, 86: 82, 89: 142, 90: 132, 100: 148, 103: 148, 120: 170}.get(self.capability, 128)

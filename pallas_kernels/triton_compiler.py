@@ -23,7 +23,7 @@ def compiled_call(
     capability: int,
 ) -> tuple[jax.Array, ...]:
     # Triton labels PTX for the ptxas in its own wheel, but JAX assembles it with another. PTX 8.7 is accepted from
-    # CUDA 12.8 on, so one value serves the cuda12 and cuda13 builds.
+    # CUDA 12.8 on, so one value serves the cuda12 and cuda13 builds. sm_103 and sm_121 came with 8.8, in 12.9.
     ptx_version = 88 if capability in (103, 121) else 87
     # XLA would fold a contiguous slice, such as one token's values, into the call, and a call so fused is left out of
     # the command buffer.

@@ -23,14 +23,20 @@ def _tiles(*rows: tuple[int, int, int, int, int]) -> tuple[Tile, ...]:
 # By compute capability, then from the fewest tokens to the most. FP8 needs a second accumulator, for the scales.
 FP8 = {
     80: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 128, 8, 3), (128, 64, 64, 8, 4)),
+    86: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 128, 8, 3), (128, 64, 64, 8, 4)),
+    89: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 128, 8, 3), (128, 64, 64, 8, 4)),
     90: _tiles((16, 64, 128, 4, 5), (32, 64, 128, 4, 4), (64, 128, 128, 8, 4), (128, 128, 128, 8, 4)),
     100: _tiles((16, 64, 128, 4, 5), (32, 64, 128, 4, 4), (64, 128, 128, 8, 4), (128, 128, 128, 8, 3)),
+    103: _tiles((16, 64, 128, 4, 5), (32, 64, 128, 4, 4), (64, 128, 128, 8, 4), (128, 128, 128, 8, 3)),
     120: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 128, 8, 3), (128, 64, 64, 8, 4)),
 }
 SIXTEEN_BIT = {
     80: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 3), (64, 128, 64, 4, 4), (128, 128, 64, 8, 3)),
+    86: _tiles((16, 64, 128, 4, 3), (32, 64, 128, 4, 3), (64, 128, 64, 4, 3), (128, 128, 64, 8, 3)),
+    89: _tiles((16, 64, 128, 4, 3), (32, 64, 128, 4, 3), (64, 128, 64, 4, 3), (128, 128, 64, 8, 3)),
     90: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 64, 4, 4), (128, 256, 64, 8, 4)),
     100: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 64, 4, 4), (128, 256, 64, 8, 4)),
+    103: _tiles((16, 64, 128, 4, 4), (32, 64, 128, 4, 4), (64, 128, 64, 4, 4), (128, 256, 64, 8, 4)),
     120: _tiles((16, 64, 128, 4, 3), (32, 64, 128, 4, 3), (64, 128, 64, 4, 3), (128, 128, 64, 8, 3)),
 }
 # Exact float32 cannot use tensor cores, so small tiles serve every GPU. Keep them under 64 outputs: from there on,
@@ -39,12 +45,8 @@ FLOAT32 = _tiles((16, 32, 32, 4, 2), (64, 32, 32, 8, 2))
 
 
 def choose_tile(backend: Backend, x: Array, tokens: int, block: tuple[int, int] | None) -> Tile:
-    """The tile for about `tokens` rows of `x` to each weight; `block` is None unless that is FP8.
-
-    A GPU with no table of its own takes sm_120's, which needs the least shared memory.
-    """
-    table = FP8 if block else SIXTEEN_BIT
-    tiles = table.get(backend.capability, table[120])
+    """The tile for about `tokens` rows of `x` to each weight; `block` is None unless that is FP8."""
+    tiles = backend.row_of(FP8 if block else SIXTEEN_BIT)
     # The interpreter keeps the 16-bit tiles in float32, so that exact tests cover the tiles that serve real traffic.
     if x.dtype.itemsize == 4 and not backend.interpreted:
         tiles = FLOAT32

@@ -63,9 +63,9 @@ def gated_delta(
             None
         ]
 
-    def over_states(lanes: int, sequences: int) -> dict[str, Any]:
+    def over_states(columns: int, lanes: int, sequences: int) -> dict[str, Any]:
         """A grid of (block of columns, head, lane), with narrower blocks if `sequences` leave half the card idle."""
-        columns = min(size.columns, max(next_power_of_two(value_dim), MIN_COLUMNS))
+        columns = min(columns, max(next_power_of_two(value_dim), MIN_COLUMNS))
         idle = 2 * sequences * heads * cdiv(value_dim, columns) <= backend.multiprocessors
         if idle and not backend.interpreted:
             columns = MIN_COLUMNS
@@ -82,7 +82,7 @@ def gated_delta(
         warps=size.decode_warps,
         TENTATIVE_MARK=0 if tentative is None else TENTATIVE_MARK,
         **gates,
-        **over_states(min(len(decodes), backend.multiprocessors // 4), len(decodes)),
+        **over_states(size.decode_columns, min(len(decodes), backend.multiprocessors // 4), len(decodes)),
     )
     if tokens <= DECODE_TOKENS:
         return out, jax.freeze(state_ref)
@@ -114,6 +114,6 @@ def gated_delta(
         TOKENS=tokens,
         CHUNK=size.chunk,
         STAGES=size.scan_stages,
-        **over_states(min(len(prefills), backend.multiprocessors // 8), 1),
+        **over_states(size.scan_columns, min(len(prefills), backend.multiprocessors // 8), 1),
     )
     return jax.freeze(out_ref), jax.freeze(state_ref)

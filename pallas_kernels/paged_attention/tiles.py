@@ -6,7 +6,7 @@ from pallas_kernels.backend import Backend
 
 
 class TileSize(NamedTuple):
-    rows: int  # (token, query head) pairs; 64 or more use wgmma on sm_90 and tcgen05 on sm_100
+    rows: int  # (token, query head) pairs; 64 or more use wgmma on sm_90
     keys: int  # per turn of the loop
     warps: int
     # Page numbers are loaded before the keys that they locate, and Triton shares the stages between the two loads:
@@ -24,6 +24,7 @@ def _row(decode: tuple[int, int, int, int], prefill: tuple[int, int, int, int]) 
 
 
 # By compute capability, then by the largest head size that a row serves.
+# sm_100 and sm_103 keep to 32 rows: see `Backend.has_tensor_memory`.
 # On sm_120, a vision tower's heads of 72 would spill registers in the row for 128.
 SIXTEEN_BIT = {
     80: {
@@ -33,6 +34,22 @@ SIXTEEN_BIT = {
         256: _row((16, 32, 4, 5), (64, 32, 8, 5)),
         512: _row((16, 32, 8, 3), (32, 32, 8, 3)),
     },
+    86: {
+        32: _row((16, 64, 4, 5), (128, 128, 8, 5)),
+        64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
+        72: _row((16, 64, 4, 5), (128, 32, 8, 3)),
+        128: _row((16, 64, 4, 5), (128, 32, 8, 5)),
+        256: _row((16, 32, 4, 5), (64, 32, 8, 3)),
+        512: _row((16, 16, 8, 3), (32, 16, 8, 3)),
+    },
+    89: {
+        32: _row((16, 64, 4, 5), (128, 128, 8, 5)),
+        64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
+        72: _row((16, 64, 4, 5), (128, 32, 8, 3)),
+        128: _row((16, 64, 4, 5), (128, 32, 8, 5)),
+        256: _row((16, 32, 4, 5), (64, 32, 8, 3)),
+        512: _row((16, 16, 8, 3), (32, 16, 8, 3)),
+    },
     90: {
         32: _row((16, 64, 4, 5), (128, 128, 8, 5)),
         64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
@@ -41,10 +58,17 @@ SIXTEEN_BIT = {
         512: _row((16, 32, 8, 5), (32, 32, 8, 5)),
     },
     100: {
-        32: _row((16, 64, 4, 5), (128, 64, 4, 5)),
-        64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
-        128: _row((16, 64, 4, 5), (128, 64, 8, 5)),
-        256: _row((16, 32, 4, 5), (128, 32, 8, 5)),
+        32: _row((16, 64, 4, 5), (32, 64, 2, 5)),
+        64: _row((16, 64, 4, 5), (32, 32, 2, 5)),
+        128: _row((16, 64, 4, 5), (32, 64, 4, 5)),
+        256: _row((16, 32, 4, 5), (32, 32, 4, 5)),
+        512: _row((16, 32, 8, 5), (32, 32, 8, 3)),
+    },
+    103: {
+        32: _row((16, 64, 4, 5), (32, 64, 2, 5)),
+        64: _row((16, 64, 4, 5), (32, 32, 2, 5)),
+        128: _row((16, 64, 4, 5), (32, 64, 4, 5)),
+        256: _row((16, 32, 4, 5), (32, 32, 4, 5)),
         512: _row((16, 32, 8, 5), (32, 32, 8, 3)),
     },
     120: {
@@ -74,8 +98,7 @@ MOSAIC = {
 
 
 def tile_sizes(backend: Backend, itemsize: int, dim: int) -> TileSizes:
-    """A GPU with no table of its own takes sm_120's, which needs the least shared memory."""
-    table = SIXTEEN_BIT.get(backend.capability, SIXTEEN_BIT[120])
+    table = backend.row_of(SIXTEEN_BIT)
     # The interpreter keeps the 16-bit tiles in float32, so that exact tests cover the tiles that serve real traffic.
     if itemsize == 4 and not backend.interpreted:
         table = FLOAT32

@@ -49,6 +49,7 @@ def list_steps(rehearse: bool, tune: bool) -> list[Step]:
         Step("Mosaic MoE cases", call("moe.mosaic_cases"), 180),
         Step("gated delta cases", call("delta.cases"), 180),
         Step("large state pool", call("delta.large_pool"), 90),
+        Step("long prefills, repeated", call("repeats.long_prefills"), 180),
         *(Step(f"model {name}", call("models.architecture", name), 240) for name in _architectures()),
         speed("a small step's products", 120, "products.small_linears"),
         speed("the norm", 60, "rows.norms"),

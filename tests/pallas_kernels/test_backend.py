@@ -42,6 +42,11 @@ def test_one_operation_is_demoted_in_turn():
     assert seen == ["mosaic", "triton", "xla"]
 
 
+@pytest.mark.parametrize(("capability", "row"), [(89, 89), (87, 120), (121, 120), (110, 100)])
+def test_a_gpu_with_no_tiles_of_its_own_takes_some_that_are_safe_on_it(capability, row):
+    assert Backend("triton", capability).row_of({each: each for each in (80, 89, 100, 120)}) == row
+
+
 def test_the_order_of_replacements_does_not_change_the_jit_key():
     backend = Backend("triton")
     one = backend.replacing("moe", "xla").replacing("attention", "mosaic")

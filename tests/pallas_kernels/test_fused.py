@@ -18,7 +18,8 @@ from pallas_kernels.terms import Terms
 from tests.support.fused_cases import CASES, OPERATIONS, as_terms, errors, totals
 from tests.support.kernel_backends import TRITON, XLA
 from tests.support.moe_cases import TOLERANCE, dequantized, relative_error
-from tests.support.no_device import TARGETS, build_kernels
+from tests.support.no_device import build_kernels
+from tests.support.targets import assert_suits, every_target
 
 BLOCK = (128, 128)
 
@@ -169,15 +170,13 @@ def published_calls(backend, dtype):
         *(pytest.param(name, marks=pytest.mark.heavy) for name in ("float16", "float32")),
     ],
 )
-@pytest.mark.parametrize("capability", TARGETS)
+@every_target
 def test_they_compile_to_code_that_fits_each_gpu(capability, dtype):
     backend = Backend("triton", capability)
     for call in published_calls(backend, dtype):
         (kernel,) = build_kernels(*call)
-        assert f".target sm_{capability}" in kernel.ptx
-        assert kernel.shared_bytes <= backend.shared_memory, (kernel, call)
+        assert_suits(kernel, capability)
         assert kernel.spilled_bytes == 0, (kernel, call)
-        assert "tf32" not in kernel.ptx
         if kernel.name == "linear_kernel":
             assert kernel.tensor_core, call
             assert "cp.async" in kernel.ptx, "operands are fetched ahead"

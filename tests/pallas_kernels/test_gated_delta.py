@@ -43,7 +43,7 @@ def test_more_prefills_than_lanes(backend):
 
 @pytest.mark.slow
 @pytest.mark.triton
-@pytest.mark.parametrize("capability", [80, 120])
+@pytest.mark.parametrize("capability", [80, 100, 120])
 def test_tiles_of_other_gpus(capability):
     assert_matches_reference(delta_inputs(MIXED, heads=2, value_dim=64), Backend("interpret", capability))
 

@@ -9,13 +9,14 @@ import pytest
 from pallas_kernels.backend import Backend
 from pallas_kernels.causal_conv import causal_conv
 from pallas_kernels.gated_delta import gated_delta
+from pallas_kernels.gated_delta.tiles import SIXTEEN_BIT
 from tests.support.kernel_step import abstract_metadata
-from tests.support.no_device import TARGETS, abstract, build_kernels, compile_with_dump, gpu_mesh
+from tests.support.no_device import abstract, build_kernels, compile_with_dump, gpu_mesh
+from tests.support.targets import assert_suits, every_target
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 KERNELS = ["causal_conv_kernel", "delta_decode_kernel", "delta_solve_kernel", "delta_scan_kernel"]
-TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
 
 
 def delta_step(backend, tentative=False):
@@ -46,35 +47,45 @@ def check_kernels(capability, tokens, dtype, **shape):
     kernels = build_kernels(delta_step(backend), *arguments(tokens, dtype, **shape))
     assert [kernel.name for kernel in kernels] == KERNELS[: 4 if tokens > 16 else 2]
     for kernel in kernels:
-        assert f".target sm_{capability}" in kernel.ptx
-        assert kernel.shared_bytes <= backend.shared_memory, kernel
-        assert "tf32" not in kernel.ptx
+        assert_suits(kernel, capability)
         assert kernel.spilled_bytes == 0 or dtype == "float32", kernel
+    instruction = "wgmma.mma_async" if capability == 90 else "mma.sync"  # never tcgen05
     for kernel in kernels[2:]:
-        assert kernel.tensor_core == (None if dtype == "float32" else TENSOR_CORES[capability])
+        assert kernel.tensor_core == (None if dtype == "float32" else instruction)
     return kernels
 
 
 @pytest.mark.parametrize(("heads", "tokens"), [(16, 512), (32, 8192)])
-@pytest.mark.parametrize("capability", TARGETS)
+@every_target
 def test_qwen_in_bfloat16(capability, heads, tokens):
     scan = check_kernels(capability, tokens, "bfloat16", heads=heads)[-1]
     assert re.search(r"cp\.async\.cg.*0x10", scan.ptx), "chunks are fetched ahead, 16 bytes at a time"
 
 
-@pytest.mark.parametrize("capability", TARGETS)
+@every_target
 def test_qwen_in_float32(capability):
     check_kernels(capability, 2048, "float32")
 
 
-@pytest.mark.parametrize("capability", TARGETS)
+@every_target
 def test_one_token(capability):
     check_kernels(capability, 1, "bfloat16", heads=16)
 
 
-@pytest.mark.parametrize("capability", TARGETS)
+@every_target
 def test_qwen_in_float16(capability):
     check_kernels(capability, 2048, "float16")
+
+
+@pytest.mark.parametrize("capability", [86, 89, 103])
+def test_qwen_on_the_other_cards(capability):
+    check_kernels(capability, 2048, "bfloat16", heads=16)
+
+
+def test_tiles_that_race_on_blackwell_are_noticed(monkeypatch):
+    monkeypatch.setitem(SIXTEEN_BIT, 100, SIXTEEN_BIT[90])
+    kernels = build_kernels(delta_step(Backend("triton", 100)), *arguments(2048, "bfloat16"))
+    assert [kernel.name for kernel in kernels if kernel.races_in_tensor_memory] == KERNELS[2:]
 
 
 def test_odd_shapes():

@@ -7,7 +7,10 @@ import sys
 import zipfile
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 from tests.support.seeded import ARCHITECTURES
 
@@ -55,6 +58,20 @@ def test_a_wrong_kernel_fails_its_check_and_later_checks_still_run(gpu_check_mod
     assert "FAIL second: error nan" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("results", "verdict"), [([1, 1], "ok  "), ([1, 1 + 2**-23], "FAIL"), ([0, 0], "FAIL"), ([np.nan] * 2, "FAIL")]
+)
+def test_a_repeated_prefill_must_give_the_same_bits(gpu_check_module, monkeypatch, capsys, results, verdict):
+    repeats, worker, each = gpu_check_module("repeats"), gpu_check_module("worker"), map(np.float32, results)
+
+    def kernel():
+        return io_callback(lambda: next(each), jax.ShapeDtypeStruct((), np.float32))
+
+    monkeypatch.setattr(repeats, "_kernels", lambda *_: [("scan", kernel, ())])
+    repeats.long_prefills(worker.Checker(worker.Backend("interpret")))
+    assert f"{verdict} scan: 2 runs" in capsys.readouterr().out
+
+
 def test_carried_wheels_fill_gaps_and_replace_nothing(gpu_check_module, tmp_path):
     for name in ("numpy", "carried_for_this_test"):
         with zipfile.ZipFile(tmp_path / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
@@ -73,7 +90,7 @@ def test_no_gpu_is_said_plainly(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.triton
-@pytest.mark.parametrize("steps", ["Mosaic", "speed of the MoE", "large pool"])
+@pytest.mark.parametrize("steps", ["Mosaic", "speed of the MoE", "large pool", "repeated"])
 def test_part_of_the_rehearsal_passes(tmp_path, steps):
     done = gpu_check("--rehearse", f"--only={steps}", f"--report={tmp_path / 'report'}")
     report = (tmp_path / "report").read_text()

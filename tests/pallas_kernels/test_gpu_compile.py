@@ -9,11 +9,10 @@ import pytest
 from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention.tiles import FLOAT32, SIXTEEN_BIT, tile_sizes
 from tests.support.kernel_step import abstract_metadata, attention_step
-from tests.support.no_device import TARGETS, abstract, build_kernels, compile_with_dump, gpu_mesh
+from tests.support.no_device import abstract, build_kernels, compile_with_dump, gpu_mesh
+from tests.support.targets import TARGETS, assert_suits, every_target, marks_for
 
 pytestmark = pytest.mark.triton
-
-WIDE_TILE_INSTRUCTION = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
 
 
 def check_kernels(capability, dim, dtype, *, heads=32, kv_heads=8, page_size=16, window=1024, two_way=False):
@@ -23,15 +22,13 @@ def check_kernels(capability, dim, dtype, *, heads=32, kv_heads=8, page_size=16,
     kernels = build_kernels(attention_step(backend, window), q, [pool], *abstract_metadata(512, two_way=two_way))
     assert [k.name for k in kernels] == ["kv_write_kernel", "attention_kernel", "merge_kernel", "attention_kernel"]
     for kernel in kernels:
-        assert f".target sm_{capability}" in kernel.ptx
-        assert kernel.shared_bytes <= backend.shared_memory, kernel
-        assert "tf32" not in kernel.ptx
+        assert_suits(kernel, capability)
         assert kernel.spilled_bytes == 0 or dtype == "float32", kernel
     for kernel, size in zip(kernels[1::2], tile_sizes(backend, q.dtype.itemsize, dim), strict=True):
         if dtype == "float32":
             assert kernel.tensor_core is None
         else:
-            assert kernel.tensor_core == (WIDE_TILE_INSTRUCTION[capability] if size.rows >= 64 else "mma.sync")
+            assert kernel.tensor_core == ("wgmma.mma_async" if capability == 90 and size.rows >= 64 else "mma.sync")
             assert re.search(r"cp\.async\.cg.*0x10", kernel.ptx), (
                 "keys and values are fetched ahead, 16 bytes at a time"
             )
@@ -42,20 +39,23 @@ def test_llama_on_an_h100():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "dim"), [(gpu, dim) for gpu in TARGETS for dim in SIXTEEN_BIT[gpu]])
+@pytest.mark.parametrize(
+    ("capability", "dim"),
+    [pytest.param(gpu, dim, marks=marks_for(gpu) * (dim != 256)) for gpu in TARGETS for dim in SIXTEEN_BIT[gpu]],
+)
 def test_every_16_bit_tile(capability, dim):
     check_kernels(capability, dim, "bfloat16")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dim", FLOAT32)
-@pytest.mark.parametrize("capability", TARGETS)
+@every_target
 def test_every_float32_tile(capability, dim):
     check_kernels(capability, dim, "float32")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", TARGETS)
+@every_target
 @pytest.mark.parametrize(("dim", "heads", "kv_heads", "page_size"), [(16, 9, 3, 16), (80, 28, 4, 256)])
 def test_odd_shapes_in_float16(capability, dim, heads, kv_heads, page_size):
     check_kernels(capability, dim, "float16", heads=heads, kv_heads=kv_heads, page_size=page_size, window=None)
@@ -67,6 +67,13 @@ def test_odd_shapes_in_float16(capability, dim, heads, kv_heads, page_size):
 @pytest.mark.parametrize(("dim", "heads", "window"), [(256, 32, 1024), (72, 16, None)], ids=["Gemma", "tower"])
 def test_two_way_attention(capability, dim, heads, window):
     check_kernels(capability, dim, "bfloat16", heads=heads, kv_heads=16, window=window, two_way=True)
+
+
+@pytest.mark.slow
+def test_a_tile_that_races_on_blackwell_is_noticed(monkeypatch):
+    monkeypatch.setitem(SIXTEEN_BIT[100], 256, SIXTEEN_BIT[90][256])
+    with pytest.raises(AssertionError, match=r"attention_kernel.* races"):
+        check_kernels(100, 256, "bfloat16")
 
 
 @pytest.mark.slow

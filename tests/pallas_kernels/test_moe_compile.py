@@ -9,12 +9,12 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.fp8_linear import fp8_linear
 from pallas_kernels.moe import Experts, fused_moe, route
 from tests.support.moe_cases import PUBLISHED_LINEARS, PUBLISHED_MIXTURES
-from tests.support.no_device import TARGETS, abstract, build_kernels, compile_with_dump, gpu_mesh
+from tests.support.no_device import abstract, build_kernels, compile_with_dump, gpu_mesh
+from tests.support.targets import assert_suits, every_target, wide_tile_instruction
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 BLOCK = (128, 128)
-WIDE_TILE_INSTRUCTION = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
 
 
 def matrices(array, shape, dtype, block):
@@ -45,15 +45,13 @@ def linear(capability, shape, tokens, dtype="bfloat16", array=jax.ShapeDtypeStru
 def check_kernels(capability, layer, x, *rest):
     kernels = build_kernels(layer, x, *rest)
     for kernel in kernels:
-        assert f".target sm_{capability}" in kernel.ptx
-        assert kernel.shared_bytes <= Backend("triton", capability).shared_memory, kernel
-        assert "tf32" not in kernel.ptx
+        assert_suits(kernel, capability)
         if x.dtype == "float32":
             assert kernel.tensor_core is None, kernel
             continue
         assert kernel.spilled_bytes == 0, kernel
         if kernel.name in ("experts_kernel", "fp8_linear_kernel"):
-            assert kernel.tensor_core in (WIDE_TILE_INSTRUCTION[capability], len(x) <= 16 and "mma.sync"), kernel
+            assert kernel.tensor_core in (wide_tile_instruction(capability), len(x) <= 16 and "mma.sync"), kernel
             assert "cp.async" in kernel.ptx, "operands are fetched ahead"
     return [kernel.name for kernel in kernels]
 
@@ -68,19 +66,25 @@ def check_kernels(capability, layer, x, *rest):
         *(("Gemma-4-26B-A4B", tokens, None) for tokens in (16, 8192)),
     ],
 )
-@pytest.mark.parametrize("capability", TARGETS)
+@every_target
 def test_published_mixtures(capability, model, tokens, block):
     names = check_kernels(capability, *mixture(capability, model, tokens, block))
     assert names == ["route_kernel", *["sort_kernel"] * (tokens > 16), "experts_kernel", "experts_kernel"]
 
 
 @pytest.mark.parametrize(("shape", "tokens"), list(zip(PUBLISHED_LINEARS * 2, (8192, 1, 32, 64), strict=False)))
-@pytest.mark.parametrize("capability", TARGETS)
+@every_target
 def test_published_linears(capability, shape, tokens):
     assert check_kernels(capability, *linear(capability, shape, tokens)) == ["fp8_linear_kernel"]
 
 
-@pytest.mark.parametrize("capability", TARGETS)
+@pytest.mark.parametrize("capability", [86, 89, 103])
+def test_fp8_experts_on_the_other_cards(capability):
+    """sm_86 decodes FP8 with shifts, and sm_89 with an instruction."""
+    assert "experts_kernel" in check_kernels(capability, *mixture(capability, "Qwen3.5-35B-A3B", 8192, BLOCK))
+
+
+@every_target
 def test_float32_is_exact(capability):
     """FP8 weights are the harder case, as Triton takes their few bits as leave to use TF32."""
     check_kernels(capability, *mixture(capability, "Qwen3.5-35B-A3B", 1, BLOCK, "float32"))

@@ -129,7 +129,7 @@ def test_random_batches(backend, window):
 
 @pytest.mark.slow
 @pytest.mark.triton
-@pytest.mark.parametrize(("capability", "dim"), [(80, 128), (80, 256), (120, 512)])
+@pytest.mark.parametrize(("capability", "dim"), [(80, 128), (80, 256), (100, 128), (120, 512)])
 def test_tiles_of_other_gpus(capability, dim):
     inputs = attention_inputs([(1, 700), (80, 300)], dim=dim, window=200)
     assert_matches_reference(inputs, Backend("interpret", capability), window=200)

@@ -20,7 +20,6 @@ from jaxserve.gpus import GPUS
 from pallas_kernels.backend import Backend
 
 CARDS = {gpu.capability: gpu for gpu in reversed(GPUS.values())}  # the first of each generation
-TARGETS = 80, 90, 100, 120
 
 
 def target_config(capability, cuda="13.0.0"):
@@ -82,6 +81,29 @@ class BuiltKernel:
     def tensor_core(self):
         """The newest family of tensor-core instructions that it uses, or None."""
         return next((op for op in ("tcgen05.mma", "wgmma.mma_async", "mma.sync") if op in self.ptx), None)
+
+    @property
+    def races_in_tensor_memory(self):
+        """Whether some path leads from a read of tensor memory to a write of it, with no barrier between.
+
+        One warp may then overwrite what another has yet to read.
+        """
+        pattern = r"^(\$L__\w+):|(@\S+\s+)?bra(?:\.uni)?\s+(\$L__\w+)|(bar\.sync|ret;|tcgen05\.(?:ld|st|mma))"
+        code = re.findall(pattern, self.ptx, re.MULTILINE)
+        labels = {label: at for at, (label, *_) in enumerate(code)}
+        waiting, seen = [at + 1 for at, (*_, op) in enumerate(code) if op == "tcgen05.ld"], set()
+        while waiting:
+            if (at := waiting.pop()) in seen:
+                continue
+            seen.add(at)
+            _, condition, target, op = code[at]
+            if op in ("tcgen05.st", "tcgen05.mma"):
+                return True
+            if target:
+                waiting.append(labels[target])
+            if op not in ("bar.sync", "ret;") and (condition or not target):
+                waiting.append(at + 1)
+        return False
 
 
 def build_kernels(function, *args):

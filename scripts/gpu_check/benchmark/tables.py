@@ -62,7 +62,8 @@ def _attention_problems(checker: Checker, dim: int, phase: int) -> Callable[[], 
 
 def _attention(checker: Checker) -> Table:
     keys, stages = (16, 32, 64, 128), (3, 5, 7)  # Two stages go to each block that is fetched ahead.
-    choices = {1: keys, 2: WARPS, 3: stages}, {0: (32, 64, 128), 1: keys, 2: WARPS[1:], 3: stages}
+    rows = (16, 32) if checker.backend.has_tensor_memory else (32, 64, 128)  # More would race there.
+    choices = {1: keys, 2: WARPS, 3: stages}, {0: rows, 1: keys, 2: WARPS, 3: stages}
     entries = [
         Entry((checker.backend.capability, dim, phase), choices[phase], _attention_problems(checker, dim, phase))
         for dim in sorted({shape["dim"] for shape in ATTENTION_SHAPES.values()})
@@ -89,7 +90,7 @@ def _mixture(checker: Checker, block: tuple[int, int] | None, tile_tokens: int) 
 
 def _products(checker: Checker, name: str, block: tuple[int, int] | None) -> Table:
     table, capability = getattr(product_tiles, name), checker.backend.capability
-    sizes = [tile.tokens for tile in table.get(capability, table[120])]
+    sizes = [tile.tokens for tile in checker.backend.row_of(table)]
 
     def problems(tokens: int) -> list[Problem]:
         found = [_mixture(checker, block, tokens)]
@@ -122,7 +123,8 @@ def _delta(checker: Checker) -> Table:
         workloads = list(recurrent.WORKLOADS)[: 1 if checker.rehearsal else 3]
         return [recurrent.recurrence(checker, "delta rule", "Qwen3.5-35B-A3B", workload) for workload in workloads]
 
-    choices = {0: (32, 64), 1: (16, 32, 64), 2: WARPS, 3: WARPS, 4: (1, 2, 3, 4), 5: WARPS}
+    chunks, scan_warps = ((16, 32), (2,)) if checker.backend.has_tensor_memory else ((32, 64), WARPS)  # Others race.
+    choices = {0: chunks, 1: WARPS, 2: (16, 32, 64), 3: scan_warps, 4: (1, 2, 3, 4), 5: (16, 32, 64), 6: WARPS}
     entries = [Entry((checker.backend.capability,), choices, problems)]
     return Table(delta_tiles, "SIXTEEN_BIT", checker.backend, entries, _call("TileSizes"), is_by_capability=True)
 

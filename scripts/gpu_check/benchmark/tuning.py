@@ -26,7 +26,7 @@ def run(checker: Checker, name: str) -> None:
 def tune(checker: Checker, table: Table) -> None:
     with mock.patch.dict(table.rows):
         if table.is_by_capability:  # A GPU with no row of its own has been using this one.
-            table.rows.setdefault(checker.backend.capability, table.rows[120])
+            table.rows.setdefault(checker.backend.capability, checker.backend.row_of(table.rows))
         for entry in table.entries[: 1 if checker.rehearsal else None]:
             with checker.check(f"{table.name}{''.join(f'[{key}]' for key in entry.path)}") as notes:
                 notes += _search(checker, table, entry)

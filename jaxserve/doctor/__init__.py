@@ -7,6 +7,7 @@ from jaxserve.doctor.report import Report
 from jaxserve.errors import StartupError
 from jaxserve.runner.device import open_devices
 from jaxserve.runner.hosts import Hosts
+from jaxserve.runner.kernel_check import DeviceLostError
 from jaxserve.runner.startup import set_up
 
 __all__ = ["diagnose"]
@@ -36,8 +37,12 @@ def diagnose(config: EngineConfig) -> Report:
             setup = set_up(logits.for_one_request(config, len(token_ids)), checkpoint, hosts)
     with report.checking("kernels"):
         calls = kernels.served_calls(setup, config) if setup else kernels.typical_calls(config)
-        kernels.check_kernels(report, calls, device.backend, mesh.local_devices[0])
-    if setup and token_ids:
+        try:
+            kernels.check_kernels(report, calls, device.backend, mesh.local_devices[0])
+        except DeviceLostError as error:
+            report.fail("kernels", str(error))
+            return report
+    if setup and checkpoint and token_ids:
         with report.checking("logits"):
-            logits.check_logits(report, setup, token_ids)
+            logits.check_logits(report, setup, checkpoint, token_ids)
     return report

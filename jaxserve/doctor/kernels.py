@@ -24,8 +24,8 @@ from jaxserve.models.calls import (
     WriteCall,
     calls_of,
 )
-from jaxserve.runner.kernel_check import Outcome, compare, remedy, tolerance
-from jaxserve.runner.probes import Noise, probe
+from jaxserve.runner.kernel_check import Outcome, compare, device_fault, host_program, host_seed, remedy, tolerance
+from jaxserve.runner.probes import probe
 from jaxserve.runner.startup import Setup
 from jaxserve.runner.tower_pass import most_patches
 from pallas_kernels.backend import Backend
@@ -63,8 +63,11 @@ def typical_calls(config: EngineConfig) -> list[Call]:
 
 def check_kernels(report: Report, calls: Sequence[Call], backend: Backend, device: jax.Device) -> None:
     outcomes = compare(calls, backend, device)
-    for outcome in outcomes:
-        if not outcome.passed:
+    failed = [outcome for outcome in outcomes if not outcome.passed]
+    if failed and (fault := device_fault(device)):
+        report.fail("kernels", f"{len(failed)} of {len(outcomes)} kernels are wrong. {fault}")
+    else:
+        for outcome in failed:
             report.fail("kernels", f"{outcome.problem} {remedy(backend, outcome.call.operation, device)}")
     report.sections["kernels"] = [
         {
@@ -85,8 +88,9 @@ def _seconds(outcome: Outcome, backend: Backend, device: jax.Device) -> float:
     """For one call on the check's inputs, launch included. An interpreter's speed says nothing about a kernel."""
     if backend.interpreted or not outcome.passed:
         return math.nan
-    draw, kernel, _ = probe(outcome.call, outcome.form, backend)
-    inputs = jax.jit(lambda seed: draw(Noise(seed)), keep_unused=True)(jax.device_put(np.uint32(0), device))
+    _, kernel, _, expand = probe(outcome.call, outcome.form, backend)
+    drawn, _ = host_program(outcome.call, outcome.form, backend)(host_seed())
+    inputs = jax.jit(expand)(*jax.device_put(jax.tree.map(np.asarray, drawn), device))
     run = jax.jit(kernel)
     jax.block_until_ready(run(*inputs))
     times: list[float] = []

@@ -1,22 +1,27 @@
-"""The whole model, twice over one copy of its weights.
+"""The whole model, twice.
 
 The fast path generates as the server does: the chosen kernels, a prefill, then decodes and drafts through the caches.
-The reference path scores the same tokens in a single step, with no custom kernel.
+The reference path scores the same tokens in a single step on the CPU, with no custom kernel.
 """
 
 import dataclasses
 import gc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.checkpoints.hub import Checkpoint
 from jaxserve.config import EngineConfig
 from jaxserve.doctor.report import Report, rounded
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.request import Request, Sampling, TokenScore, Update
-from jaxserve.errors import GenerationError
-from jaxserve.runner.kernel_check import PLEASE_REPORT
-from jaxserve.runner.startup import Setup
+from jaxserve.errors import GenerationError, StartupError
+from jaxserve.layers.split import MESH_AXIS
+from jaxserve.runner.device import Device, cpu_devices, host_memory
+from jaxserve.runner.kernel_check import PLEASE_REPORT, device_fault
+from jaxserve.runner.sizing import DoesNotFitError, plan_capacity
+from jaxserve.runner.startup import Setup, describe_model
 from pallas_kernels.backend import Backend
 
 _NEW_TOKENS = 16
@@ -38,19 +43,21 @@ def for_one_request(config: EngineConfig, prompt_tokens: int) -> EngineConfig:
     )
 
 
-def check_logits(report: Report, setup: Setup, prompt: list[int]) -> None:
+def check_logits(report: Report, setup: Setup, checkpoint: Checkpoint, prompt: list[int]) -> None:
+    if fault := device_fault(setup.mesh.local_devices[0]):
+        raise StartupError(fault)
     setup.load_weights()
     fast = _run(setup, prompt, Sampling(_NEW_TOKENS, logprobs=_COMPARED, prompt_logprobs=_COMPARED), "fast")
     reply = [token for update in fast for token in update.token_ids]
     scores = [*(fast[0].prompt_scores or ()), *(score for update in fast for score in update.scores or ())]
-    plain = setup.using(Backend("xla", setup.device.backend.capability))
-    expected = _run(plain, prompt + reply, Sampling(0, prompt_logprobs=_LOOKED_UP), "reference")[0].prompt_scores or []
+    expected, reference_device = _reference(setup, checkpoint, prompt + reply)
     gaps = np.array([_gaps(*pair) for pair in zip(scores, expected, strict=True)])
 
     allowed, errors = _TOLERANCE[setup.model.dtype], {"prefill": gaps[: len(prompt)], "decode": gaps[len(prompt) :]}
     failed = [phase for phase, each in errors.items() if not each.mean() <= allowed]
     report.sections["logits"] = {
         "ok": not failed,
+        "reference_device": reference_device,
         **{f"{phase}_error": rounded(each.mean()) for phase, each in errors.items()},
         "tolerance": rounded(allowed),
         "largest_error": rounded(gaps.max()),
@@ -62,6 +69,31 @@ def check_logits(report: Report, setup: Setup, prompt: list[int]) -> None:
             "reference path's, on average. Run again with --kernels xla, then without any --speculative-config, and "
             f"serve with the flags that pass. {PLEASE_REPORT}",
         )
+
+
+def _reference(setup: Setup, checkpoint: Checkpoint, tokens: list[int]) -> tuple[list[TokenScore], str]:
+    """The scores, and the name of the device that gave them."""
+    on_host = _on_host(setup, checkpoint) if setup.device.is_gpu else None
+    plain = on_host or setup.using(Backend("xla", setup.device.backend.capability))
+    with jax.default_device(plain.mesh.local_devices[0]):
+        if on_host:
+            on_host.load_weights()
+        (first, *_) = _run(plain, tokens, Sampling(0, prompt_logprobs=_LOOKED_UP), "reference")
+    return first.prompt_scores or [], plain.device.name
+
+
+def _on_host(setup: Setup, checkpoint: Checkpoint) -> Setup | None:
+    """The same model for the CPU, to be loaded from its files again. None if the host lacks the memory."""
+    devices = 1 if setup.files else setup.mesh.size  # Random weights depend on the split.
+    config = dataclasses.replace(setup.config, tensor_parallel_size=devices)
+    model = describe_model(config, checkpoint.model_config(config.hf_overrides), setup.files)
+    device = Device("cpu", False, host_memory() // devices, Backend("xla"))
+    try:
+        capacity = plan_capacity(config, model, device)
+    except DoesNotFitError:
+        return None
+    mesh = jax.sharding.Mesh(cpu_devices(devices), (MESH_AXIS,))
+    return Setup(config, model, setup.files, device, mesh, capacity)
 
 
 def _run(setup: Setup, prompt: list[int], sampling: Sampling, path: str) -> list[Update]:

@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 import platform
 import re
-import threading
 import time
 
 import jax
@@ -13,7 +12,9 @@ import numpy as np
 from jaxserve.doctor.report import Report, rounded
 from jaxserve.errors import one_line
 from jaxserve.layers.split import MESH_AXIS
+from jaxserve.runner.deadline import within
 from jaxserve.runner.device import driver_problem, driver_version
+from jaxserve.runner.kernel_check import device_fault
 from jaxserve.version import __version__
 
 _PACKAGES = r"jax|jaxlib|jax-triton|jax-cuda\d+-plugin|triton|flax|transformers|nvidia-(cublas|nccl|cuda-nvcc)(-cu\d+)?"
@@ -48,22 +49,19 @@ def check_devices(report: Report, mesh: jax.sharding.Mesh) -> bool:
         for each in devices
     ]
 
-    def check() -> None:
-        try:
-            is_right, seconds = _all_reduce(devices)
-        except Exception as error:
-            report.fail("collective", f"An all-reduce raised {one_line(error)[:400]} {_COLLECTIVE_REMEDY}")
-            return
-        report.sections["collective"] = {"devices": len(devices), "ok": is_right, "ms": rounded(seconds * 1e3)}
-        if not is_right:
-            report.fail("collective", f"An all-reduce gave a wrong sum. {_COLLECTIVE_REMEDY}")
-
-    thread = threading.Thread(target=check, daemon=True)  # A broken link more often hangs than raises.
-    thread.start()
-    thread.join(_COLLECTIVE_SECONDS)
-    if is_stuck := thread.is_alive():
+    try:
+        is_right, seconds = within(_COLLECTIVE_SECONDS, lambda: _all_reduce(devices))
+    except TimeoutError:  # A broken link more often hangs than raises.
         report.fail("collective", f"An all-reduce did not finish in {_COLLECTIVE_SECONDS} s. {_COLLECTIVE_REMEDY}")
-    return not is_stuck
+        return False
+    except Exception as error:
+        report.fail("collective", f"An all-reduce raised {one_line(error)[:400]} {_COLLECTIVE_REMEDY}")
+        return True
+    report.sections["collective"] = {"devices": len(devices), "ok": is_right, "ms": rounded(seconds * 1e3)}
+    if not is_right:
+        fault = next(filter(None, map(device_fault, devices)), _COLLECTIVE_REMEDY)
+        report.fail("collective", f"An all-reduce gave a wrong sum. {fault}")
+    return True
 
 
 def _all_reduce(devices: list[jax.Device]) -> tuple[bool, float]:

@@ -54,7 +54,7 @@ def open_devices(config: EngineConfig, hosts: Hosts) -> tuple[Device, jax.shardi
         if 0 < _driver_series() < 545:
             logger.warning("With a driver before 545, XLA launches a step in many pieces, not as one CUDA graph.")
     else:
-        memory = _host_memory() // per_host
+        memory = host_memory() // per_host
     _keep_compiled_programs()
     return Device(device.device_kind, is_gpu, min(hosts.gather(memory)), _backend(config.kernels, device)), mesh
 
@@ -62,7 +62,7 @@ def open_devices(config: EngineConfig, hosts: Hosts) -> tuple[Device, jax.shardi
 def _take_devices(count: int, is_gpu: bool, hosts: int) -> list[jax.Device]:
     devices = jax.devices()
     if len(devices) < count and not is_gpu and hosts == 1:
-        return _cpu_devices(count)
+        return cpu_devices(count)
     if len(devices) < count:
         raise StartupError(
             f"--tensor-parallel-size {count} needs {count} GPUs, but JAX sees {len(devices)}. "
@@ -76,7 +76,7 @@ def _take_devices(count: int, is_gpu: bool, hosts: int) -> list[jax.Device]:
 
 
 @functools.cache
-def _cpu_devices(count: int) -> list[jax.Device]:
+def cpu_devices(count: int) -> list[jax.Device]:
     """From a client of their own: JAX fixes its count of CPU devices as it starts, and spare ones cost speed."""
     client: Any = xla_client.make_cpu_client(num_devices=count)
     return client.devices()
@@ -187,7 +187,7 @@ def rounded_budget(size: float) -> int:
     return int(size) >> 26 << 26
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     available = psutil.virtual_memory().available
     try:
         return min(available, int((_CGROUP / "memory.max").read_text()))

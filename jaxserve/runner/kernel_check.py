@@ -1,7 +1,9 @@
-"""The start-up check: each kernel that a model will use against its reference, on the device at hand."""
+"""The start-up check: each kernel that a model will use against its reference.
+
+The host's CPU draws the inputs, computes the reference and compares, so nothing that the device does can hide a fault.
+"""
 
 import concurrent.futures
-import functools
 import logging
 import math
 import re
@@ -13,8 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.errors import StartupError
+from jaxserve.errors import StartupError, one_line
 from jaxserve.models.calls import Call, MoeCall
+from jaxserve.runner.deadline import within
+from jaxserve.runner.device import cpu_devices
 from jaxserve.runner.probes import Form, Noise, probe
 from pallas_kernels.backend import Backend, Implementation, Operation
 from pallas_kernels.linear import MAX_TOKENS
@@ -28,8 +32,16 @@ _EPSILONS |= {"linear": 4, "kv_write": 2, "norm": 2}  # The last two round once,
 _FLOAT32_TOLERANCE = 1e-4  # The order of long sums counts for more than one rounding here. TF32 would exceed it.
 _TILE_TOKENS = 16, 32, 64  # all but the largest
 _CRASHES = re.compile("CUDA_ERROR_(ILLEGAL|MISALIGNED|LAUNCH_FAILED|HARDWARE)")  # Nothing runs after one of these.
-_ARE_THE_REFERENCE = {(operation, "xla") for operation in ("kv_write", "route", "linear", "norm")}
+_XLA_IS_THE_REFERENCE = "kv_write", "route", "norm"  # On a CPU these would be compared with themselves.
+_RUNS = 3
+_RUN_SECONDS = 60  # for all runs of one kernel, which take a GPU milliseconds
+_CPU_RUN_SECONDS = 600
+_COMPILE_SECONDS = 600  # for all the kernels
 PLEASE_REPORT = "Please report this, with the output of `jaxserve doctor MODEL --json`."
+
+
+class DeviceLostError(StartupError):
+    """A kernel hung or crashed, and nothing more can run."""
 
 
 class Outcome(NamedTuple):
@@ -38,19 +50,25 @@ class Outcome(NamedTuple):
     kernel: Implementation
     error: float  # the largest in any row, over that row's largest value; NaN if the kernel raised
     raised: str | None = None
+    repeats: bool = True  # whether each run gave the same bits
 
     @property
     def passed(self) -> bool:
-        return self.error <= tolerance(self.call)
+        return self.repeats and self.error <= tolerance(self.call)
 
     @property
     def problem(self) -> str:
         if self.raised:
             fault = f"raised {self.raised}"
+        elif not self.repeats:
+            fault = "gives other results each time that it runs on the same inputs"
         elif math.isfinite(self.error):
             fault = f"differs from its reference by {self.error:.2g}, where {tolerance(self.call):.2g} is allowed"
         else:
             fault = "gives NaN or infinity"
+        return self.describe(fault)
+
+    def describe(self, fault: str) -> str:
         where = f"{self.form.name} in {self.call.dtype}, {self.call}"
         return f"The {self.kernel} kernel for {self.call.operation} {fault} ({where})."
 
@@ -89,11 +107,14 @@ def check_kernels(
     if backend.name == "xla" and device.platform != "gpu":  # Checking would cost more than compiling the model.
         logger.info("No custom kernel is in use, so none is checked. `jaxserve doctor` checks the CPU's own path.")
         return backend
-    logger.info("Checking the kernels against their references. If this hangs, use --kernels xla.")
+    logger.info("Checking the kernels against their references, which the CPU computes.")
     started = time.monotonic()
     while True:
         outcomes = compare(calls, backend, device)
         failures = {outcome.call.operation: outcome.problem for outcome in outcomes if not outcome.passed}
+        if failures and (fault := device_fault(device)):
+            count = f"{sum(not outcome.passed for outcome in outcomes)} of {len(outcomes)} kernels are wrong"
+            raise StartupError(f"The start-up check failed: {count} ({', '.join(failures)}). {fault}")
         by_host = gather(failures)
         if not any(by_host):
             logger.info("The kernels match their references (%.1f s).", time.monotonic() - started)
@@ -122,60 +143,129 @@ def remedy(backend: Backend, operation: Operation, device: jax.Device) -> str:
     return f"Use --kernels xla. {PLEASE_REPORT}"
 
 
+def device_fault(device: jax.Device) -> str | None:
+    """What is wrong, if the device fails at arithmetic that needs no kernel of ours."""
+    numbers = np.arange(1, 1025, dtype=np.int32)
+    try:
+        got = within(_RUN_SECONDS, lambda: np.asarray(jax.device_put(numbers, device) * 3))
+        if np.array_equal(got, numbers * 3):
+            return None
+        fault = "gives wrong numbers" if got.any() else "gives only zeros"
+    except (TimeoutError, RuntimeError) as error:
+        fault = f"fails with {type(error).__name__} {one_line(error)[-300:]}"
+    return (
+        f"The {device.device_kind} does not compute: even a plain multiplication {fault}. The driver or the card is at "
+        "fault, so no --kernels can help. See what `nvidia-smi` says, restart the machine, or reinstall the driver."
+    )
+
+
 def compare(calls: Sequence[Call], backend: Backend, device: jax.Device) -> list[Outcome]:
     """Runs one program at a time, so that only one call's inputs are ever in memory."""
+    is_gpu, unchecked = device.platform == "gpu", {"linear"}  # Without its kernel, the layers never call that one.
+    unchecked.update(() if is_gpu else _XLA_IS_THE_REFERENCE)
     keys = [
         (call, form, backend, device)
         for call in calls
-        for form in forms_for(call, backend, device.platform == "gpu")
-        if (call.operation, call.kernel(backend)) not in _ARE_THE_REFERENCE
+        for form in forms_for(call, backend, is_gpu)
+        if call.kernel(backend) != "xla" or call.operation not in unchecked
     ]
-    seed, outcomes = jax.device_put(np.uint32(0), device), {key: _passed[key] for key in keys if key in _passed}
-    with concurrent.futures.ThreadPoolExecutor(8) as compilers:
-        programs = {key: _compiling(*key[:3], seed, compilers) for key in keys if key not in outcomes}
-        for key, program in programs.items():
-            outcome = functools.partial(Outcome, *key[:2], key[0].kernel(backend))
-            try:
-                outcomes[key] = outcome(float(program.result()(seed)))
-            except Exception as error:
-                if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
-                    raise  # That is no fault of the kernel's.
-                outcomes[key] = outcome(math.nan, f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}")
-                if _CRASHES.search(str(error)):
-                    advice = f"{outcomes[key].problem} Use --kernels xla. {PLEASE_REPORT}"
-                    raise StartupError(f"A kernel crashed the GPU. {advice}") from None
-            if outcomes[key].passed:
-                _passed[key] = outcomes[key]
+    outcomes = {key: _passed[key] for key in keys if key in _passed}
+    compilers = concurrent.futures.ThreadPoolExecutor(8)
+    try:
+        programs = {key: _compiling(*key, compilers) for key in keys if key not in outcomes}
+        # A compiler that is still at work when a kernel hangs may wait for the device, and hold up the exit.
+        compiling = [future for pair in programs.values() for future in pair]
+        if concurrent.futures.wait(compiling, _COMPILE_SECONDS).not_done:
+            raise StartupError(
+                f"The kernels did not compile in {_COMPILE_SECONDS} s. Use --kernels xla. {PLEASE_REPORT}"
+            )
+    finally:
+        compilers.shutdown(wait=False, cancel_futures=True)
+    for key, (on_host, on_device) in programs.items():
+        outcomes[key] = _judge(Outcome(*key[:2], key[0].kernel(backend), math.nan), on_host.result(), on_device, device)
+        if outcomes[key].passed:
+            _passed[key] = outcomes[key]
     return [outcomes[key] for key in keys]
 
 
-def error_program(call: Call, form: Form, backend: Backend) -> Any:
-    """From a seed to the error. It runs once, so tuning it would not pay."""
-    draw, kernel, reference = probe(call, form, backend)
+def host_program(call: Call, form: Form, backend: Backend) -> Any:
+    """From a seed to the inputs, and the results that they should give."""
+    draw, _, reference, _ = probe(call, form, backend)
 
-    def kernel_error(seed: jax.Array) -> jax.Array:
-        # The barrier keeps the inputs rounded, and keeps XLA from knowing their values, as in a real step.
-        inputs = jax.lax.optimization_barrier(draw(Noise(seed)))
-        errors = jax.tree.map(_error, kernel(*inputs), reference(*inputs))
-        return functools.reduce(jnp.maximum, jax.tree.leaves(errors))
+    def inputs_and_reference(seed: jax.Array) -> tuple[Any, Any]:
+        inputs = jax.lax.optimization_barrier(draw(Noise(seed)))  # The reference must see them as they are rounded.
+        return inputs, reference(*inputs)
+
+    return jax.jit(inputs_and_reference, keep_unused=True)  # The seed says which device.
+
+
+def device_program(call: Call, form: Form, backend: Backend) -> Any:
+    """From those inputs to the kernel's results. It hardly runs, so tuning it would not pay."""
+    _, kernel, _, expand = probe(call, form, backend)
+
+    def checked_kernel(inputs: Any) -> Any:
+        return kernel(*jax.lax.optimization_barrier(expand(*inputs)))
 
     untuned = "xla_backend_optimization_level" if backend.interpreted else "xla_gpu_autotune_level"
-    return jax.jit(kernel_error, keep_unused=True, compiler_options={untuned: 0})  # The seed says which device.
+    return jax.jit(checked_kernel, compiler_options={untuned: 0})
+
+
+def host_seed() -> jax.Array:
+    """On a CPU client of its own, which exists whatever JAX_PLATFORMS says, and is this host's alone."""
+    return jax.device_put(np.uint32(0), cpu_devices(1)[0])
 
 
 def _compiling(
-    call: Call, form: Form, backend: Backend, seed: jax.Array, compilers: concurrent.futures.Executor
-) -> concurrent.futures.Future[Any]:
+    call: Call, form: Form, backend: Backend, device: jax.Device, compilers: concurrent.futures.Executor
+) -> tuple[concurrent.futures.Future[Any], concurrent.futures.Future[Any]]:
     """Lowering holds the GIL and compiling does not. Either may be where a kernel fails."""
+    lowered, there = host_program(call, form, backend).lower(host_seed()), jax.sharding.SingleDeviceSharding(device)
+    on_host = compilers.submit(lowered.compile)
+    inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), lowered.out_info[0])
     try:
-        return compilers.submit(error_program(call, form, backend).lower(seed).compile)
+        return on_host, compilers.submit(device_program(call, form, backend).lower(inputs).compile)
     except Exception as error:
         failed: concurrent.futures.Future[Any] = concurrent.futures.Future()
         failed.set_exception(error)
-        return failed
+        return on_host, failed
 
 
-def _error(got: jax.Array, expected: jax.Array) -> jax.Array:
-    got, expected = (rows.reshape(len(rows), -1).astype(jnp.float32) for rows in (got, expected))
-    errors = jnp.abs(got - expected) / jnp.abs(expected).max(axis=1, keepdims=True, initial=1e-30)
-    return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()  # Not every maximum passes a NaN on.
+def _judge(outcome: Outcome, on_host: Any, on_device: concurrent.futures.Future[Any], device: jax.Device) -> Outcome:
+    inputs, expected = jax.tree.map(np.asarray, on_host(host_seed()))
+    # A race shows as results that differ. XLA's own sums may rightly do so, and an interpreter cannot race.
+    runs = 1 if outcome.kernel == "xla" or outcome.form.is_light else _RUNS
+    seconds = _RUN_SECONDS if device.platform == "gpu" else _CPU_RUN_SECONDS
+
+    def run() -> list[list[np.ndarray]]:
+        placed = jax.device_put(inputs, device)
+        return [list(map(np.asarray, jax.tree.leaves(on_device.result()(placed)))) for _ in range(runs)]
+
+    try:
+        got, *again = within(seconds, run)
+    except TimeoutError:
+        problem = outcome.describe(f"did not finish in {seconds:g} s")
+        raise DeviceLostError(f"A kernel hung. {problem} {_after_a_loss(outcome)}") from None
+    except Exception as error:
+        if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
+            raise  # That is no fault of the kernel's.
+        outcome = outcome._replace(raised=f"{type(error).__name__}: {one_line(error)[-300:]}")
+        if _CRASHES.search(str(error)):
+            raise DeviceLostError(f"A kernel crashed the GPU. {outcome.problem} {_after_a_loss(outcome)}") from None
+        return outcome
+    return outcome._replace(
+        error=max(_error(*pair) for pair in zip(got, jax.tree.leaves(expected), strict=True)),
+        repeats=all(x.tobytes() == y.tobytes() for later in again for x, y in zip(got, later, strict=True)),
+    )
+
+
+def _after_a_loss(outcome: Outcome) -> str:
+    advice = "See what `nvidia-smi` says of the card." if outcome.kernel == "xla" else "Use --kernels xla."
+    return f"{advice} {PLEASE_REPORT}"
+
+
+def _error(got: np.ndarray, expected: np.ndarray) -> float:
+    got, expected = (rows.reshape(len(rows), -1).astype(np.float32, copy=False) for rows in (got, expected))
+    if not (np.isfinite(got).all() and np.isfinite(expected).all()):
+        return math.inf
+    sizes = np.abs(expected).max(axis=1, initial=1e-30).astype(np.float64)
+    return float((np.abs(got[: len(expected)] - expected).max(axis=1) / sizes).max())

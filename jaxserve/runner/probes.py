@@ -1,7 +1,7 @@
 """Inputs on which a faulty kernel cannot look right, for each call that a model makes.
 
-Large arrays are drawn on the device. Results keep only the live tokens, and their first axis is the row by which an
-error is judged.
+The host draws the inputs and computes the reference. Results keep only the live tokens, and their first axis is the row
+by which an error is judged.
 """
 
 import dataclasses
@@ -49,6 +49,9 @@ from pallas_kernels.pool import pool_dtype
 from pallas_kernels.terms import Terms
 
 _FP8_RMS = 128  # of codes drawn evenly, to the nearest power of two
+# Tokens and experts repeat, so that the host computes a few and can still judge every row. No tile is a multiple of a
+# prime, so a kernel that takes the wrong one gets other values.
+_DISTINCT_TOKENS, _DISTINCT_EXPERTS = 61, 11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +66,24 @@ class Form:
         return "decode" if self.tokens <= DECODE_TOKENS else "prefill"
 
     def sequences(self, context: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each one's tokens in this step and in all. The second holds drafts, and the last is padding."""
+        """The tokens in this step and in all, of those that the reference follows. The second holds drafts."""
         runs = [(1, context), (4, context - 5), (1, 1), (1, 37)]
         if self.tokens > DECODE_TOKENS:
             runs += [(17, 17), (min(self.tokens - 27, 150), context - 9)]  # 150 is several tiles and chunks.
-        counts, lengths = np.array([*runs, (0, 0)], np.int32).T
+        counts, lengths = np.array(runs, np.int32).T
         return counts, lengths
+
+    def batch(self, context: int, longest: int) -> Any:
+        """Those sequences, a prompt that fills a large step, and padding. The prompt has the last row of each table.
+
+        Races show only once a kernel has more programs than the card runs at a time. The prompt makes that many. It
+        would take the host too long, so its results only have to be finite, and the same at each run.
+        """
+        counts, lengths = self.sequences(context)
+        prompt = min(self.tokens - counts.sum() - 3, longest) if self.tokens > DECODE_TOKENS else 0
+        rows = np.r_[len(counts) : 0 : -1, len(counts) + 1, 0]
+        fields: Any = np.r_[0, counts, prompt, 0].cumsum(), np.r_[lengths, prompt, 0], rows
+        return RaggedBatch(*(field.astype(np.int32) for field in fields))
 
 
 class Noise:
@@ -111,9 +126,10 @@ def _hashed(seed: jax.Array, draw: jax.Array, shape: tuple[int, ...]) -> jax.Arr
 
 
 class Probe(NamedTuple):
-    draw: Callable[[Noise], tuple[Any, ...]]  # the arguments of the next two
+    draw: Callable[[Noise], tuple[Any, ...]]  # the arguments of the others
     kernel: Callable[..., Any]
-    reference: Callable[..., Any]
+    reference: Callable[..., Any]  # It may give only the first rows of each result.
+    expand: Callable[..., tuple[Any, ...]] = lambda *inputs: inputs  # for the kernel, on the device
 
 
 @functools.singledispatch
@@ -132,40 +148,45 @@ def _attention(call: AttentionCall, form: Form, backend: Backend) -> Probe:
     window = call.window if call.window and call.window < call.max_length else 0
     context = max(window + 3 * page, 290 if form.is_light else 700)  # Decodes split their keys from 256 on.
     counts, lengths = form.sequences(context)
-    batch, live, pages = _batch(counts, lengths), counts.sum(), -(-context // page)
+    pages, judged = -(-context // page), counts.sum()
+    width = max(-(-call.max_length // page), pages)  # of the table, which is compiled into a kernel
+    batch = form.batch(context, width * page)
+    live, rows = batch.query_starts[-1], batch.table_rows[: len(counts)]
     # The sequences take the same pages in different orders. Entries past their ends name one more, which holds NaN.
-    table = np.random.default_rng(0).permuted(np.tile(np.arange(pages, dtype=np.int32), (len(counts), 1)), axis=1)
-    table[batch.table_rows] = np.where(np.arange(pages) * page < lengths[:, None], table, pages)
-    row = batch.table_rows.repeat(counts)[:, None]
-    position = (np.arange(live) + (lengths - batch.query_starts[1:]).repeat(counts))[:, None]
+    orders = np.tile(np.arange(pages, dtype=np.int32), (len(batch.table_rows), 1))
+    table = np.random.default_rng(0).permuted(orders, axis=1)[:, np.arange(width) % pages]
+    is_used = np.arange(width) * page < batch.kv_lengths[:, None]
+    table[batch.table_rows] = np.where(is_used, table, pages)
+    row = rows.repeat(counts)[:, None]
+    position = (np.arange(judged) + (lengths - counts.cumsum()).repeat(counts))[:, None]
     last = position
     if call.two_way:  # Each half of a run is an image.
         ahead = np.concatenate([np.arange(size)[::-1] for count in counts for size in (count // 2, -(-count // 2))])
-        batch, last = batch._replace(ahead=np.pad(np.int32(ahead), (0, form.tokens - live))), position + ahead[:, None]
-    edges = np.hstack([position - (window or context) + [0, 1], last + np.arange(2)])  # [live, 4]
+        batch = batch._replace(ahead=np.pad(np.int32(ahead), (0, form.tokens - judged)))
+        last = position + ahead[:, None]
+    edges = np.hstack([position - (window or context) + [0, 1], last + np.arange(2)])  # [judged, 4]
     edges = edges.clip(0, lengths.repeat(counts)[:, None] - 1)
     is_new = np.diff(edges, prepend=-1) > 0
-    aims = ((np.arange(live)[:, None] + heads) % 2 == 0)[:, :, None]
+    aims = ((np.arange(judged)[:, None] + heads) % 2 == 0)[:, :, None]
     marks = np.zeros((pages + 1, 2, 1, 1, size), np.float32)
     marks[np.arange(pages), 1, 0, 0, np.arange(pages) % size], marks[pages] = 4, np.nan
     how: dict[str, Any] = {"scale": call.scale, "window": call.window}
 
     def draw(noise: Noise) -> tuple[Any, ...]:
         pool = (noise(pages + 1, 2, call.kv_heads, page, size) + marks).astype(call.dtype)
-        keys = pool[table[row, edges // page], 0, :, edges % page].astype(jnp.float32)  # [live, 4, N, K]
+        keys = pool[table[row, edges // page], 0, :, edges % page].astype(jnp.float32)  # [judged, 4, N, K]
         aimed = (keys * is_new[:, :, None, None]).sum(1).repeat(call.heads // call.kv_heads, axis=1)
+        q = noise(form.tokens, call.heads, size) / math.sqrt(size)
         # A key that is aimed at weighs about as much as all the others together.
-        q = jnp.where(aims, aimed * ((math.log(context) + 1) / size), noise(live, call.heads, size) / math.sqrt(size))
-        q = jnp.pad(q / call.scale, [(0, form.tokens - live), (0, 0), (0, 0)]).astype(call.dtype)
-        spare = max(-(-call.max_length // page) - pages, 0)  # The table's width is compiled into a kernel.
-        return q, pool, jnp.pad(table, [(0, 0), (0, spare)], constant_values=pages), batch
+        q = q.at[:judged].set(jnp.where(aims, aimed * ((math.log(context) + 1) / size), q[:judged]))
+        return (q / call.scale).astype(call.dtype), pool, table, batch
 
     def kernel(q: jax.Array, pool: jax.Array, *where: Any) -> jax.Array:
         stored = pool.view(pool_dtype(call.dtype, backend))
         return paged_attention(q, stored, *where, **how, backend=backend)[:live].reshape(-1, size)
 
     def reference(q: jax.Array, pool: jax.Array, table: jax.Array, batch: RaggedBatch) -> jax.Array:
-        q = q[:live].astype(jnp.float32)
+        q = q[:judged].astype(jnp.float32)
         return attention_reference.paged_attention(q, pool, table[:, :pages], batch, **how).reshape(-1, size)
 
     return Probe(draw, kernel, reference)
@@ -234,11 +255,12 @@ def _linear(call: LinearCall, form: Form, backend: Backend) -> Probe:
 @probe.register
 def _fp8(call: Fp8Call, form: Form, backend: Backend) -> Probe:
     def draw(noise: Noise) -> tuple[Any, ...]:
-        x = noise(form.tokens, call.inputs).astype(call.dtype)
+        x = _repeated(noise(_DISTINCT_TOKENS, call.inputs).astype(call.dtype), form.tokens)
         return x, *noise.fp8(call.outputs, call.inputs, block=call.block)
 
     def reference(x: jax.Array, *matrix: jax.Array) -> jax.Array:
-        return fp8_reference.fp8_linear(x.astype(jnp.float32), *matrix, block=call.block)
+        distinct = x[:_DISTINCT_TOKENS].astype(jnp.float32)
+        return _repeated(fp8_reference.fp8_linear(distinct, *matrix, block=call.block), form.tokens)
 
     return Probe(draw, functools.partial(fp8_linear, block=call.block, backend=backend), reference)
 
@@ -268,18 +290,28 @@ def _mixture(call: MoeCall, form: Form, backend: Backend) -> Probe:
     def draw(noise: Noise) -> tuple[Any, ...]:
         def experts(is_fp8: bool, outputs: int, inputs: int) -> Experts:
             if is_fp8 and call.block:
-                return noise.fp8(held, outputs, inputs, block=call.block)
-            return Experts((noise(held, outputs, inputs) / math.sqrt(inputs)).astype(call.dtype))
+                return noise.fp8(_DISTINCT_EXPERTS, outputs, inputs, block=call.block)
+            return Experts((noise(_DISTINCT_EXPERTS, outputs, inputs) / math.sqrt(inputs)).astype(call.dtype))
 
-        x, weights = noise(form.tokens, call.dim).astype(call.dtype), 0.5 + noise(*chosen.shape) / 5
+        x = _repeated(noise(_DISTINCT_TOKENS, call.dim).astype(call.dtype), form.tokens)
+        weights = 0.5 + noise(*chosen.shape) / 5
         gate_up, down = experts(call.fp8[0], 2 * call.width, call.dim), experts(call.fp8[1], call.dim, call.width)
         return x, chosen, weights, gate_up, down, np.int32(live)
 
-    return Probe(
-        draw,
-        lambda *inputs: fused_moe(*inputs, **how, backend=backend)[:live],
-        lambda *inputs: moe_reference.fused_moe(*inputs[:-1], **how)[:live],
-    )
+    def expand(*inputs: Any) -> tuple[Any, ...]:
+        return *inputs[:3], *jax.tree.map(lambda few: _repeated(few, held), inputs[3:5]), inputs[5]
+
+    def reference(x: jax.Array, chosen: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
+        x = x[:_DISTINCT_TOKENS]
+
+        def alone(expert: Any) -> jax.Array:
+            everyone = jnp.zeros((len(x), 1), jnp.int32), jnp.ones((len(x), 1))
+            return moe_reference.fused_moe(x, *everyone, *jax.tree.map(lambda part: part[None], expert), **how)
+
+        results = jax.lax.map(alone, rest[:2])[chosen % _DISTINCT_EXPERTS, jnp.arange(form.tokens)[:, None] % len(x)]
+        return (jnp.where(chosen < held, weights, 0)[:, :, None] * results).sum(1)[:live]
+
+    return Probe(draw, lambda *inputs: fused_moe(*inputs, **how, backend=backend)[:live], reference, expand)
 
 
 @probe.register
@@ -315,24 +347,26 @@ def _recurrent(
     backend: Backend,
 ) -> Probe:
     """Every slot starts with something in it, which a new sequence must ignore and a tentative one must leave."""
-    counts, lengths = form.sequences(300)
-    tentative = np.arange(len(counts)) == 1 if has_drafts else None
+    batch, judged = form.batch(300, form.tokens), form.sequences(300)[0].sum()
+    live, slots = batch.query_starts[-1], len(batch.table_rows)
+    tentative = np.arange(slots) == 1 if has_drafts else None
 
-    def run(function: Callable[..., Any], *inputs: Any, **how: Any) -> tuple[jax.Array, jax.Array]:
-        out, state = function(*inputs[:-1], tentative=inputs[-1], **how)
-        return out[: counts.sum()], state
+    def run_kernel(*inputs: Any) -> tuple[jax.Array, jax.Array]:
+        out, state = kernel(*inputs[:-1], tentative=inputs[-1], backend=backend)
+        return out[:live], state
 
-    return Probe(
-        lambda noise: (*draw(noise, len(counts)), _batch(counts, lengths), tentative),
-        functools.partial(run, kernel, backend=backend),
-        lambda x, *rest: run(reference, Terms.of(x).total().astype(jnp.float32), *_totals(rest)),
-    )
+    def run_reference(x: Any, *rest: Any) -> tuple[jax.Array, jax.Array]:
+        *others, batch, tentative = _totals(rest)
+        batch = batch._replace(query_starts=jnp.minimum(batch.query_starts, judged))
+        out, state = reference(Terms.of(x).total().astype(jnp.float32), *others, batch, tentative=tentative)
+        return out[:judged], state[:-1]
+
+    return Probe(lambda noise: (*draw(noise, slots), batch, tentative), run_kernel, run_reference)
 
 
 def _totals(values: Sequence[Any]) -> list[Any]:
     return [each.total() if isinstance(each, Terms) else each for each in values]
 
 
-def _batch(counts: np.ndarray, lengths: np.ndarray) -> Any:
-    fields: Any = np.concatenate([[0], counts.cumsum()]), lengths, np.arange(len(counts))[::-1]
-    return RaggedBatch(*(field.astype(np.int32) for field in fields))
+def _repeated(rows: jax.Array, count: int) -> jax.Array:
+    return rows[jnp.arange(count) % len(rows)]

@@ -1,12 +1,17 @@
 """Faults are planted in the interpreted Triton kernels, at published models' sizes and in bfloat16."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
+import itertools
+import threading
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 from jaxserve import LLM, StartupError
 from jaxserve.engine.request import Stats
@@ -25,7 +30,15 @@ from jaxserve.models.calls import (
     calls_of,
 )
 from jaxserve.runner import device, kernel_check
-from jaxserve.runner.kernel_check import check_kernels, compare, error_program, forms_for, tolerance
+from jaxserve.runner.kernel_check import (
+    check_kernels,
+    compare,
+    device_program,
+    forms_for,
+    host_program,
+    host_seed,
+    tolerance,
+)
 from jaxserve.runner.probes import Form
 from jaxserve.server.metrics import Metrics
 from pallas_kernels.backend import Backend
@@ -73,6 +86,11 @@ def plant(monkeypatch):
     return put
 
 
+def trace_on_device(call, form, backend, array=jax.ShapeDtypeStruct):
+    inputs, _ = host_program(call, form, backend).eval_shape(host_seed())
+    return device_program(call, form, backend).trace(jax.tree.map(lambda x: array(x.shape, x.dtype), inputs))
+
+
 def power_of_two(scales):
     return jnp.exp2(jnp.round(jnp.log2(scales)))
 
@@ -83,6 +101,10 @@ def rounded_scales(kernel, scales, **rest):
 
 def rounded_expert_scales(kernel, down, **rest):
     return kernel(down=down._replace(scales=power_of_two(down.scales)), **rest)
+
+
+def wrong_expert(kernel, experts, **rest):
+    return kernel(experts=experts.at[7, 0].set(experts[7, 0] ^ 1), **rest)
 
 
 def window_too_long(kernel, window, **rest):
@@ -115,7 +137,7 @@ def drafts_kept(kernel, tentative, **rest):
 
 
 def state_forgotten(kernel, state, **rest):
-    return kernel(state=state.at[-1].set(0), **rest)
+    return kernel(state=state.at[-2].set(0), **rest)
 
 
 def write_skipped(kernel, slots, **rest):
@@ -150,6 +172,7 @@ def raises(kernel, **arguments):
         (FULL, dropped_page),
         (LINEAR, one_nan),
         pytest.param(MIXTURE, rounded_expert_scales, marks=slow),
+        pytest.param(MIXTURE, wrong_expert, marks=slow),
         pytest.param(SLIDING, window_too_short, marks=slow),
         pytest.param(SLIDING, page_read_twice, marks=slow),
         pytest.param(DELTA, drafts_kept, marks=slow),
@@ -201,6 +224,48 @@ def test_a_crash_blames_its_own_kernel_and_replaces_nothing(plant):
         check_kernels([ROUTE], INTERPRET, jax.devices()[0], may_replace=True)
 
 
+def test_a_kernel_that_hangs_ends_the_check_and_is_named(plant, monkeypatch):
+    released = threading.Event()
+
+    def hangs(kernel, **arguments):
+        io_callback(lambda: released.wait(60) and None, None)
+        return kernel(**arguments)
+
+    plant("route", hangs)
+    monkeypatch.setattr(kernel_check, "_CPU_RUN_SECONDS", 0.05)
+    try:
+        with pytest.raises(StartupError, match=r"hung. The triton kernel for route did not finish .* --kernels xla"):
+            check_kernels([ROUTE], INTERPRET, jax.devices()[0], may_replace=True)
+    finally:
+        released.set()
+
+
+@pytest.mark.parametrize("racing", [pytest.param(False, marks=slow), True])
+def test_a_long_prefill_must_give_the_same_bits_at_each_run(plant, monkeypatch, racing):
+    """One bit of one late token differs, in the second run. No reference follows that token."""
+    runs = itertools.count()
+
+    def races(kernel, **arguments):
+        out, state = kernel(**arguments)
+        flip = io_callback(lambda: np.uint16(racing and next(runs) == 1), jax.ShapeDtypeStruct((), np.uint16))
+        return out.at[250, 0, 0].set((out[250, 0, 0].view(np.uint16) ^ flip).view(BF16)), state
+
+    plant("gated_delta", races)
+    monkeypatch.setattr(kernel_check, "forms_for", lambda *_: [Form(256)])
+    (outcome,) = compare([DeltaCall(BF16, 96, 1, 32, 32)], INTERPRET, jax.devices()[0])
+    assert (outcome.error < tolerance(outcome.call), outcome.passed) == (True, not racing)
+    assert ("other results each time" in outcome.problem) == racing
+
+
+@slow
+@pytest.mark.parametrize("call", [SLIDING, dataclasses.replace(FULL, two_way=True), LINEAR, MIXTURE, DELTA, CONV])
+def test_sound_kernels_pass_a_step_as_a_gpu_gets_it(monkeypatch, call):
+    """Its tokens and experts repeat, and a prompt fills it."""
+    monkeypatch.setattr(kernel_check, "forms_for", lambda *_: [Form(256)])
+    (outcome,) = compare([call], Backend("xla"), jax.devices()[0])
+    assert outcome.error <= tolerance(call) / 3
+
+
 @pytest.mark.parametrize("call", [LINEAR, MIXTURE, dataclasses.replace(MIXTURE, experts=128)])
 def test_a_gpu_checks_every_tile_of_the_products(monkeypatch, call):
     module = importlib.import_module(f"pallas_kernels.{call.operation}.triton")
@@ -213,7 +278,7 @@ def test_a_gpu_checks_every_tile_of_the_products(monkeypatch, call):
     monkeypatch.setattr(module, "choose_tile", stop_at_the_choice)
     for form in forms_for(call, INTERPRET, is_gpu=True):
         with pytest.raises(LookupError):
-            error_program(call, form, INTERPRET).trace(jnp.uint32(0))
+            trace_on_device(call, form, INTERPRET)
     assert set(tiles) == set(FP8[INTERPRET.capability])
 
 
@@ -281,7 +346,7 @@ def test_the_check_calls_each_kernel_as_the_model_does(plant, monkeypatch, share
         programs.propose.trace(16)
     served, seen = seen, set()
     for call in calls_of(model, capacity.page_size, capacity.max_model_len, drafts=capacity.drafts > 0):
-        error_program(call, Form(16), setup.device.backend).trace(jnp.uint32(0))
+        trace_on_device(call, Form(16), setup.device.backend)
     assert served == seen
     assert len(served) >= 4
 
@@ -291,8 +356,8 @@ def test_the_check_calls_each_kernel_as_the_model_does(plant, monkeypatch, share
 def test_the_check_compiles_for_each_setups_gpu_and_needs_little_memory(shared_models, name):
     setup = SETUPS[name]
     (model, capacity, _), backend = setup.programs(shared_models, setup.period), setup.device.backend
-    seed = abstract(gpu_mesh(backend.capability, cuda=setup.cuda), (), jnp.uint32)
+    array = functools.partial(abstract, gpu_mesh(backend.capability, cuda=setup.cuda))
     for call in calls_of(model, capacity.page_size, capacity.max_model_len, drafts=capacity.drafts > 0):
         for form in forms_for(call, backend, is_gpu=True):
-            memory = error_program(call, form, backend).lower(seed).compile().memory_analysis()
-            assert memory.temp_size_in_bytes < 3 << 29
+            memory = trace_on_device(call, form, backend, array).lower().compile().memory_analysis()
+            assert memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes < 3 << 29

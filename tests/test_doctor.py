@@ -9,11 +9,12 @@ import pytest
 from jaxserve.checkpoints.hub import find_checkpoint
 from jaxserve.cli import main
 from jaxserve.config import EngineConfig
-from jaxserve.doctor import kernels, machine
+from jaxserve.doctor import kernels, logits, machine
 from jaxserve.doctor.prompt import check_prompt
 from jaxserve.doctor.report import Report
 from jaxserve.models.calls import Fp8Call
 from jaxserve.runner import device, kernel_check, startup
+from jaxserve.runner.hosts import Hosts
 from pallas_kernels.paged_attention import xla
 
 
@@ -89,6 +90,27 @@ def test_a_collective_that_hangs_ends_the_report(doctor, monkeypatch):
     code, report = doctor()
     released.set()
     assert (code, "did not finish" in report["failures"][0]["message"], "kernels" in report) == (1, True, False)
+
+
+def test_a_kernel_that_hangs_ends_the_report(doctor, monkeypatch, seeded):
+    monkeypatch.setattr(kernels, "compare", mock.Mock(side_effect=kernel_check.DeviceLostError("A kernel hung.")))
+    code, report = doctor(seeded("llama"))
+    assert (code, report["failures"], "logits" in report) == (
+        1,
+        [{"check": "kernels", "message": "A kernel hung."}],
+        False,
+    )
+
+
+def test_the_reference_logits_need_a_host_that_can_hold_the_model(monkeypatch, seeded):
+    config, checkpoint = (
+        logits.for_one_request(EngineConfig(str(seeded("llama"))), 30),
+        find_checkpoint(str(seeded("llama"))),
+    )
+    setup = startup.set_up(config, checkpoint, Hosts(config))
+    assert logits._on_host(setup, checkpoint).model is not setup.model
+    monkeypatch.setattr(logits, "host_memory", lambda: 1000)
+    assert logits._on_host(setup, checkpoint) is None
 
 
 @pytest.mark.usefixtures("one_small_kernel")

@@ -50,7 +50,7 @@ def check_logits(report: Report, setup: Setup, checkpoint: Checkpoint, prompt: l
     fast = _run(setup, prompt, Sampling(_NEW_TOKENS, logprobs=_COMPARED, prompt_logprobs=_COMPARED), "fast")
     reply = [token for update in fast for token in update.token_ids]
     scores = [*(fast[0].prompt_scores or ()), *(score for update in fast for score in update.scores or ())]
-    expected, reference_device = _reference(setup, checkpoint, prompt + reply)
+    expected, reference_device = reference_scores(setup, checkpoint, prompt + reply)
     gaps = np.array([_gaps(*pair) for pair in zip(scores, expected, strict=True)])
 
     allowed, errors = _TOLERANCE[setup.model.dtype], {"prefill": gaps[: len(prompt)], "decode": gaps[len(prompt) :]}
@@ -71,7 +71,7 @@ def check_logits(report: Report, setup: Setup, checkpoint: Checkpoint, prompt: l
         )
 
 
-def _reference(setup: Setup, checkpoint: Checkpoint, tokens: list[int]) -> tuple[list[TokenScore], str]:
+def reference_scores(setup: Setup, checkpoint: Checkpoint, tokens: list[int]) -> tuple[list[TokenScore], str]:
     """The scores, and the name of the device that gave them."""
     on_host = _on_host(setup, checkpoint) if setup.device.is_gpu else None
     plain = on_host or setup.using(Backend("xla", setup.device.backend.capability))

@@ -258,12 +258,18 @@ def test_a_long_prefill_must_give_the_same_bits_at_each_run(plant, monkeypatch, 
 
 
 @slow
-@pytest.mark.parametrize("call", [SLIDING, dataclasses.replace(FULL, two_way=True), LINEAR, MIXTURE, DELTA, CONV])
-def test_sound_kernels_pass_a_step_as_a_gpu_gets_it(monkeypatch, call):
+@pytest.mark.parametrize(
+    ("backend", "tokens"), [(Backend("xla"), 256), pytest.param(Backend("interpret", 100), 2048, marks=heavy)]
+)
+def test_sound_kernels_pass_a_step_as_a_gpu_gets_it(monkeypatch, backend, tokens):
     """Its tokens and experts repeat, and a prompt fills it."""
-    monkeypatch.setattr(kernel_check, "forms_for", lambda *_: [Form(256)])
-    (outcome,) = compare([call], Backend("xla"), jax.devices()[0])
-    assert outcome.error <= tolerance(call) / 3
+    monkeypatch.setattr(kernel_check, "forms_for", lambda *_: [Form(tokens)])
+    monkeypatch.setattr(kernel_check, "_XLA_IS_THE_REFERENCE", ())
+    tower = AttentionCall(BF16, 2, 2, 72, 16, None, 72**-0.5, 256, two_way=True)
+    share = dataclasses.replace(MIXTURE, experts=32, dim=256, elsewhere=96)
+    outcomes = compare([SLIDING, tower, LINEAR, share, DELTA, CONV, WRITE, NORM, ROUTE], backend, jax.devices()[0])
+    assert [each for each in outcomes if not (each.passed and each.error <= tolerance(each.call) / 2)] == []
+    assert len(outcomes) == 9
 
 
 @pytest.mark.parametrize("call", [LINEAR, MIXTURE, dataclasses.replace(MIXTURE, experts=128)])

@@ -2,7 +2,7 @@ import pytest
 
 from jaxserve.engine.guide import Constraint
 from jaxserve.engine.request import Request, Sampling
-from tests.support.token_runner import alone, make_engine
+from tests.support.token_runner import END, alone, make_engine
 
 
 class Faulty:
@@ -22,7 +22,8 @@ class Faulty:
 @pytest.mark.parametrize("broken", ["constraint", "advance", "fork"])
 def test_a_guide_that_raises_fails_its_own_request_and_no_other(broken, log):
     engine, updates = make_engine(drafts=1), []
-    guided, neighbour = (Request(number, [1, 2, 3], Sampling(20, seed=0)) for number in range(2))
+    sampling = Sampling(20, seed=0, end_ids=frozenset([END]))
+    guided, neighbour = (Request(number, [1, 2, 3], sampling) for number in range(2))
     engine.add(guided, Faulty(broken))
     engine.add(neighbour)
     while engine.busy:

@@ -76,8 +76,8 @@ class _Outbox:
 
 
 class _Guided(NamedTuple):
-    request: Request
-    guide: concurrent.futures.Future[ReplyGuide]
+    requests: list[Request]
+    guides: concurrent.futures.Future[list[ReplyGuide]]
 
 
 Commands = queue.SimpleQueue[wire.Command | _Guided]
@@ -89,7 +89,7 @@ class _Intake:
     def __init__(self, engine: Engine, commands: Commands, outbox: _Outbox) -> None:
         self._engine, self._commands, self._outbox = engine, commands, outbox
         self._compilers = concurrent.futures.ThreadPoolExecutor(4)
-        self._compiling: dict[int, concurrent.futures.Future[ReplyGuide]] = {}
+        self._compiling: dict[int, concurrent.futures.Future[list[ReplyGuide]]] = {}
 
     def wait(self) -> wire.Command | _Guided:
         with self._outbox.pulse.excused("a grammar") if self._compiling else contextlib.nullcontext():
@@ -100,15 +100,13 @@ class _Intake:
             self._vocabulary = command.vocabulary
             self._vocabulary.prepare()
         elif isinstance(command, wire.Add):
-            for request in command.whole_requests():
-                self._add(request, command.guide)
+            self._add(command.whole_requests(), command.guide)
         elif isinstance(command, _Guided):
-            if self._compiling.pop(command.request.id, None):
-                self._add_guided(*command)
+            self._add_guided(*command)
         elif isinstance(command, wire.Abort):
             for request_id in command.request_ids:
                 self._engine.abort(request_id)
-                if compiling := self._compiling.pop(request_id, None):
+                if (compiling := self._compiling.pop(request_id, None)) and compiling not in self._compiling.values():
                     compiling.cancel()
         elif isinstance(command, wire.Pause):
             self._engine.pause(command.request_id)
@@ -119,22 +117,29 @@ class _Intake:
             with self._outbox.pulse.excused("profiling"):
                 self._outbox.send(wire.Profiled(_profile(command.folder)))
 
-    def _add(self, request: Request, spec: GuideSpec | None) -> None:
-        end_ids = request.sampling.end_ids
-        if spec is None or spec.grammar is None:
-            self._engine.add(request, ReplyGuide(spec, self._vocabulary, end_ids) if spec else None)
-            return
-        compile_guide = salted(request.cache_salt)(lambda: ReplyGuide(spec, self._vocabulary, end_ids))
-        guide = self._compilers.submit(compile_guide)
-        self._compiling[request.id] = guide
-        guide.add_done_callback(lambda _: self._commands.put(_Guided(request, guide)))
+    def _add(self, requests: list[Request], spec: GuideSpec | None) -> None:
+        def guide(request: Request) -> ReplyGuide:
+            assert spec is not None
+            with salted(request.cache_salt):
+                return ReplyGuide(spec, self._vocabulary, request.sampling.end_ids)
 
-    def _add_guided(self, request: Request, guide: concurrent.futures.Future[ReplyGuide]) -> None:
-        if error := guide.exception():
-            failed = Update(request.id, [], finish_reason="error", error=f"The grammar failed to compile: {error}")
-            self._outbox.send(wire.Progress([failed], self._engine.stats()))
-        else:
-            self._engine.add(request, guide.result())
+        if spec is None or spec.grammar is None:
+            for request in requests:
+                self._engine.add(request, guide(request) if spec else None)
+            return
+        guides = self._compilers.submit(lambda: list(map(guide, requests)))  # One thread, or samples would take all.
+        self._compiling |= dict.fromkeys((request.id for request in requests), guides)
+        guides.add_done_callback(lambda _: self._commands.put(_Guided(requests, guides)))
+
+    def _add_guided(self, requests: list[Request], guides: concurrent.futures.Future[list[ReplyGuide]]) -> None:
+        for at, request in enumerate(requests):
+            if not self._compiling.pop(request.id, None):  # It was aborted.
+                continue
+            if error := guides.exception():
+                failed = Update(request.id, [], finish_reason="error", error=f"The grammar failed to compile: {error}")
+                self._outbox.send(wire.Progress([failed], self._engine.stats()))
+            else:
+                self._engine.add(request, guides.result()[at])
 
 
 def _profile(folder: str | None) -> str | None:

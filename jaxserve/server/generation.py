@@ -75,7 +75,7 @@ class Generation(abc.ABC):
         salt = self.service.cache_salt(self._body.cache_salt)
         prompt = dataclasses.replace(prompt, cache_salt=salt, priority=self._body.priority)
         replies = self.service.frontend.start_replies(prompt, params, score_only=score_only)
-        self._check_size(replies)
+        self._check_size(replies, params)
         self.service.admit(replies)
         self.replies += replies
         self._samples = params.n
@@ -110,10 +110,10 @@ class Generation(abc.ABC):
             ]
         return fields
 
-    def _check_size(self, added: list[Reply]) -> None:
+    def _check_size(self, added: list[Reply], params: SamplingParams) -> None:
         self._token_ids += limits.token_ids_in(added[0].request) * len(added)
         guide = added[0].steering.guide
-        self._grammar_characters += len(guide.grammar or "") if guide else 0
+        self._grammar_characters += max(len(guide.grammar or ""), len(str(params.structured_outputs))) if guide else 0
         param = "n" if len(added) > 1 else "prompt"
         if len(self.replies) + len(added) > limits.CHOICES:
             raise RequestError(f"A request may have at most {limits.CHOICES} choices: n for each prompt.", param)

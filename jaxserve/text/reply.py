@@ -1,6 +1,6 @@
 """Turns one request's tokens into a message. A whole reply is its deltas joined, so the two cannot differ.
 
-Text passes the thought splitter, then the stop strings, which thus never match in a thought, then the call parser.
+Text passes the thought splitter, the call parser and then the stop strings, which thus match in no thought or call.
 """
 
 import codecs
@@ -56,13 +56,21 @@ class Reply:
         self._call_pieces: list[CallPiece] = []
         self._tokens: list[Token] = []
         self._unparsed: list[str] = []
-        self._cut = 0  # characters at the end of the unparsed text that stop strings have kept back
+        self._answer_length = 0  # The answer is the end of the unparsed text.
         # It keeps the first bytes of a character until the rest come. If the reply ends first, they are dropped.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._thought = ThoughtSplitter(steering.thinking) if steering.thinking else None
         self._stops = StopMatcher(params.stop_strings, params.include_stop_str_in_output)
-        tools = steering.tools
-        self._calls = CallParser(tools.format, tools.schemas, parallel=tools.parallel) if tools else None
+        self._calls: CallParser | None = None
+        if tools := steering.tools:
+            self._calls = CallParser(
+                tools.format,
+                tools.schemas,
+                self._stops,
+                parallel=tools.parallel,
+                is_guided=bool(steering.guide and steering.guide.grammar),
+                calls_lead=tools.required or params.structured_outputs is not None,
+            )
 
     @property
     def finished(self) -> bool:
@@ -72,7 +80,7 @@ class Reply:
     def text(self) -> str:
         """The whole reply, unparsed."""
         text = "".join(self._unparsed)
-        return text[: len(text) - self._cut]
+        return text if self._stops.found is None else text[: len(text) - self._answer_length + self._stops.shown_until]
 
     def feed(self, update: Update) -> Delta:
         """A stop string finishes the reply before the engine knows: the caller must then abort the request."""
@@ -135,15 +143,15 @@ class Reply:
         if self._thought:
             reasoning, text = self._thought.feed(text, last=last)
             delta.reasoning += reasoning
-        in_call = self._calls is not None and self._calls.in_call  # A stop there would leave a fragment of it.
-        may_stop = self.length > self._params.min_tokens and not in_call
-        answer, stop = self._stops.feed(text, may_stop=may_stop, last=last)
-        self._cut += len(text) - len(answer)
+        self._answer_length += len(text)
+        self._stops.may_stop = self.length > self._params.min_tokens
         if self._calls:
-            answer, pieces = self._calls.feed(answer, last=last or stop is not None)
+            content, pieces = self._calls.feed(text, last=last, is_cut=last and delta.finish_reason != "stop")
             delta.calls += pieces
-        delta.content += answer
-        return stop
+        else:
+            content = self._stops.feed(text, self._answer_length, last=last)
+        delta.content += content
+        return self._stops.found
 
     def _finish(self, delta: Delta) -> None:
         tools = self.steering.tools

@@ -1,14 +1,16 @@
 """Decides, for one prompt, how its reply is parsed and what steers it."""
 
+import contextlib
 import dataclasses
 import json
-from typing import Any
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, one_line
-from jaxserve.text.grammar.guide import LONGEST_GRAMMAR, GuideSpec, Vocabulary
-from jaxserve.text.grammar.structured import PARAM, lark_text
+from jaxserve.text.grammar.guide import GuideSpec, Vocabulary
+from jaxserve.text.grammar.lark import LONGEST_GRAMMAR, UnenforceableError, lark_text
+from jaxserve.text.grammar.structured import PARAM
 from jaxserve.text.grammar.tools import ToolUse
+from jaxserve.text.grammar.values import has_probes
 from jaxserve.text.params import SamplingParams
 from jaxserve.text.parsing.formats import CALL_FORMATS, THOUGHT_FORMATS, choose_format
 from jaxserve.text.parsing.thought import Thinking, start_after
@@ -62,6 +64,8 @@ class Steerer:
                 opener_id=self._marker_ids.get(thinking.format.opener) if thinking and may_open else None,
                 budget=None if budget is None else int(budget),
                 closer_ids=tuple(self._tokenizer.encode(thinking.format.closer)) if thinking else (),
+                distinct=has_probes(grammar or ""),
+                quote=tools.format.quote if tools else "",
             )
         marker_ids = frozenset(self._marker_ids[marker] for marker in markers if marker in self._marker_ids)
         return Steering(thinking, tools, marker_ids, guide)
@@ -79,30 +83,32 @@ class Steerer:
         answer = params.structured_outputs
         if answer and tools and tools.required:
             raise RequestError(f"{PARAM} cannot be combined with a tool_choice that forces a call.", PARAM)
-        grammars: list[dict[str, Any]] = [{"name": "answer", **answer.as_grammar()}] if answer else []
-        compiled = _checked(grammars, vocabulary, PARAM) if answer else None
-        if not tools or not (answer or tools.constrains):
-            return compiled
+        answers = [{"name": "answer", "lark_grammar": answer.as_grammar()}] if answer else []
 
-        def with_calls(tools: ToolUse) -> str:
-            return _checked([tools.as_grammar(self._spell, or_answer=bool(answer)), *grammars], vocabulary, "tools")
+        def with_calls(calls: str) -> str:
+            return _checked([{"lark_grammar": calls}, *answers], vocabulary)
 
         try:
-            return with_calls(tools)
-        except RequestError:  # A tool that is not strict only has to be called in good form.
-            return with_calls(tools.without_loose_schemas())
+            compiled = _checked(answers, vocabulary) if answer else None
+        except UnenforceableError as error:
+            raise RequestError(f"{PARAM} cannot be enforced: it has {error}.", PARAM) from None
+        if not tools or not (answer or tools.constrains):
+            return compiled
+        with contextlib.suppress(UnenforceableError):  # Then each tool is compiled alone, to find the one at fault.
+            return with_calls(tools.as_grammar(self._spell, or_answer=bool(answer)))
+        try:
+            return with_calls(tools.as_grammar(self._spell, or_answer=bool(answer), check=with_calls))
+        except UnenforceableError as error:
+            raise RequestError(f"tools cannot be enforced together: they have {error}.", "tools") from None
 
     def _spell(self, marker: str) -> str:
         return f"<[{self._marker_ids[marker]}]>" if marker in self._marker_ids else lark_text(marker)
 
 
-def _checked(grammars: list[dict[str, Any]], vocabulary: Vocabulary, param: str) -> str:
-    try:
-        grammar = json.dumps({"grammars": grammars}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{param} is not JSON: {error}.", param) from None
+def _checked(grammars: list[dict[str, str]], vocabulary: Vocabulary) -> str:
+    grammar = json.dumps({"grammars": grammars})
     if len(grammar) > LONGEST_GRAMMAR:
-        raise RequestError(f"{param} makes a grammar of more than {LONGEST_GRAMMAR} characters.", param)
+        raise UnenforceableError(f"a grammar of more than {LONGEST_GRAMMAR} characters")
     if problem := vocabulary.matcher(grammar).deep_copy().get_error():
-        raise RequestError(f"{param} cannot be enforced: {one_line(problem.partition('<state>')[0])[:500]}", param)
+        raise UnenforceableError(f"a grammar that does not compile ({one_line(problem.partition('<state>')[0])[:500]})")
     return grammar

@@ -9,24 +9,28 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
         self._stops = stops
         self._keep_stop = keep_stop
-        self.held = ""
+        self._held = ""
+        self.may_stop = True
+        self.found: str | None = None
+        self.shown_until = 0  # where in the answer the text ends, once a stop string is found
 
-    def feed(self, piece: str, *, may_stop: bool = True, last: bool = False) -> tuple[str, str | None]:
-        """Gives the text that is now safe to show, and the stop string that ended it, if one did."""
-        if not self._stops:
-            return piece, None
-        text, matches = self.held + piece, []
-        for stop in self._stops if may_stop else ():
-            start = text.find(stop, max(0, len(self.held) - len(stop) + 1))  # It must end in this piece.
+    def feed(self, piece: str, position: int, *, last: bool = False) -> str:
+        """Gives the text that is now safe to show. `position` is where in the answer the piece ends."""
+        if self.found is not None or not self._stops:
+            return "" if self._stops else piece
+        text, matches = self._held + piece, []
+        for stop in self._stops if self.may_stop else ():
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))  # It must end in this piece.
             if start >= 0:
                 matches.append((start + len(stop), start, stop))
         if matches:
-            end, start, stop = min(matches)
-            self.held = ""
-            return text[: end if self._keep_stop else start], stop
-        safe = min((_start_of_partial(text, stop) for stop in self._stops if not last), default=len(text))
-        self.held = text[safe:]
-        return text[:safe], None
+            end, start, self.found = min(matches)
+            safe = end if self._keep_stop else start
+            self.shown_until = position - len(text) + safe
+        else:
+            safe = min((_start_of_partial(text, stop) for stop in self._stops if not last), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
 
 
 def _start_of_partial(text: str, stop: str) -> int:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from jaxserve import SamplingParams
@@ -128,3 +130,15 @@ def test_nulls_defaults_and_metadata_change_nothing(server):
     harmless = {"model": "alias", "user": "u", "store": True, "metadata": {"a": "b"}, "modalities": ["text"]}
     harmless |= {"top_p": None, "anything": None, "tools": [], "response_format": {"type": "text"}, "priority": 0}
     assert server.post(CHAT, **ask, **harmless)["choices"] == server.post(CHAT, **ask)["choices"]
+
+
+def test_samples_share_a_large_schema_and_keep_their_items_unique(server):  # faults V3, V5 and V6
+    digits = {"type": "array", "uniqueItems": True, "minItems": 3, "items": {"enum": [1, 2, 3]}}
+    properties = {f"p{at}": {"type": "null"} for at in range(4000)} | {"digits": digits}
+    schema = {"type": "object", "properties": properties, "required": ["digits"], "maxProperties": 2}
+    shape = {"json": schema | {"additionalProperties": False}, "disable_any_whitespace": True}
+    messages = [{"role": "user", "content": "Hello"}]
+    reply = server.post("/v1/chat/completions", messages=messages, structured_outputs=shape, n=4, seed=0, max_tokens=60)
+    assert [sorted(json.loads(choice["message"]["content"])["digits"]) for choice in reply["choices"]] == [
+        [1, 2, 3]
+    ] * 4

@@ -60,7 +60,7 @@ def refusal(response, status=400, kind="BadRequestError"):
         {"guided_decoding_backend": "outlines"},
         {"response_format": {"type": "structural_tag"}},
         {"response_format": {"type": "json_schema"}},
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "contains": {}}}}},
         {"response_format": {"type": "json_object"}, "tool_choice": "required", "tools": TOOLS},
         {"structured_outputs": {}},
         {"structured_outputs": {"choice": []}},

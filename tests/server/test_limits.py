@@ -72,7 +72,7 @@ def test_a_body_that_is_too_large_is_refused_unread_or_as_soon_as_it_shows(serve
     "fields",
     [
         {"a" * 10**6: 1},
-        {"guided_json": '{"items":' * 900 + "{}" + "}" * 900},
+        {"guided_json": '{"items":' * 9000 + "{}" + "}" * 9000},
         {"guided_json": '{"type": "\\ud800"}'},
         {"thinking_token_budget": 2**64},
         {"logit_bias": {"9" * 5000: 1}},

@@ -36,8 +36,8 @@ if "jaxserve.engine_process" in sys.orig_argv:
     Engine.add = sabotaged
 
     from jaxserve.text.grammar import guide
-    compile_grammar = guide._compile
-    guide._compile = lambda *given: time.sleep(5) or compile_grammar(*given)
+    compile_grammar = guide.compile_grammar
+    guide.compile_grammar = lambda *given: time.sleep(5) or compile_grammar(*given)
 """
 
 

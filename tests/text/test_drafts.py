@@ -77,12 +77,13 @@ def is_allowed(constraint, token):
         ("qwen3", {"reasoning_effort": "low"}, {"regex": "[a-z ]+!"}, "a </thi\n\nb\n</think>\n\nthe sky!"),
         ("qwen3", {"reasoning_effort": "low", "tools": TOOLS, "tool_choice": "required"}, {}, f"so\n{CALL}"),
         ("qwen3", {"reasoning_effort": "low"}, {"regex": "[a-z]+", "budget": 3}, "abcdefgh"),
+        ("qwen3", {}, {"json": {"items": {"enum": ["ab", "ac", "b"]}, "uniqueItems": True}}, '["ab", "ab", "ac"]'),
         ("gemma4", {}, {"budget": 4}, "<|channel>thought\nabcdefghijklmnopqrst"),
     ],
 )
 def test_a_fork_goes_on_as_its_guide_would_and_leaves_it_alone(frontend_for, parser, chat, params, wish):
     frontend, chance = frontend_for(parser), random.Random(0)
-    shape = StructuredOutputsParams(regex=params["regex"]) if "regex" in params else None
+    shape = next((StructuredOutputsParams(**{key: params[key]}) for key in ("regex", "json") if key in params), None)
     reply = start(frontend, chat, structured_outputs=shape, thinking_token_budget=params.get("budget"))
     new_guide = functools.partial(ReplyGuide, reply.steering.guide, frontend.vocabulary, reply.request.sampling.end_ids)
 

@@ -102,10 +102,10 @@ def test_strict_leaves_text_free_and_holds_a_call_to_its_schema(frontend_for, ca
     jsonschema.validate(json.loads(play(frontend_for(calls), bad_call, tools=TOOLS).calls[0].arguments), PARAMETERS)
 
 
-def test_what_a_syntax_cannot_enforce_is_refused_only_under_strict(frontend_for):
-    function = {"name": "f", "parameters": {"properties": {"day": {"type": "string", "format": "email"}}}}
+def test_what_cannot_be_enforced_is_refused_only_under_strict(frontend_for):
+    function = {"name": "f", "parameters": {"properties": {"days": {"type": "array", "contains": {"const": 1}}}}}
     assert play(frontend_for("gemma4"), tools=[{"function": function}], tool_choice="required").calls
-    with pytest.raises(RequestError, match="the format email"):
+    with pytest.raises(RequestError, match="the keyword contains"):
         play(frontend_for("gemma4"), tools=[{"function": function | {"strict": True}}])
 
 
@@ -142,7 +142,7 @@ def test_strict_follows_the_schemas_that_real_tools_have(frontend_for, parameter
 def test_a_forced_call_keeps_late_optional_arguments_and_survives_an_unsupported_pattern(frontend_for):
     frontend = frontend_for("qwen3_coder")
     assert accepts(frontend, {"properties": {"a": {}, "b": {}}, "required": ["b"]}, {"b": 1, "a": 2})
-    assert accepts(frontend, {"properties": {"a": {"type": "string", "pattern": "(?!x)y"}}}, {"a": "y"}, strict=False)
+    assert accepts(frontend, {"properties": {"a": {"type": "string", "pattern": "(?<!x)y"}}}, {"a": "y"}, strict=False)
 
 
 CHAIN = {f"{at}": {"properties": {"a": {"$ref": f"#/$defs/{at + 1}"}}} for at in range(3000)} | {"3000": {}}

@@ -11,21 +11,22 @@ from hypothesis import strategies as st
 from jaxserve.text.parsing.calls import CallParser, join_pieces
 from jaxserve.text.parsing.formats import CALL_FORMATS, THOUGHT_FORMATS
 from jaxserve.text.parsing.thought import Thinking, ThoughtSplitter
-from jaxserve.text.parsing.values import as_json, expected_of
+from jaxserve.text.parsing.values import Parameters, as_json
+from tests.support import players
 
 PAIRS = [("qwen3", "qwen3_coder"), ("gemma4", "gemma4"), ("deepseek_r1", "hermes"), ("qwen3", "llama3_json")]
 TYPES = {"text": "string", "count": "integer", "on": "boolean", "items": "array", "box": "object"}
 SCHEMAS = {"f": {"properties": {name: {"type": kind} for name, kind in TYPES.items()}}}
 
 
-def parse(chunks, thought, calls, start="fresh", schemas=SCHEMAS):
+def parse(chunks, thought, calls, start="fresh", schemas=SCHEMAS, is_cut=False):
     """The message so far after each chunk: reasoning, content, and each call's name and arguments."""
     format = CALL_FORMATS[calls]
     splitter = ThoughtSplitter(Thinking(THOUGHT_FORMATS[thought], start, format.beginnings))
     parser, reasoning, content, pieces = CallParser(format, schemas), [], [], []
     for chunk, last in [*((chunk, False) for chunk in chunks), ("", True)]:
         thought_text, answer = splitter.feed(chunk, last=last)
-        text, new_pieces = parser.feed(answer, last=last)
+        text, new_pieces = parser.feed(answer, last=last, is_cut=last and is_cut)
         reasoning.append(thought_text)
         content.append(text)
         pieces += new_pieces
@@ -33,24 +34,8 @@ def parse(chunks, thought, calls, start="fresh", schemas=SCHEMAS):
     return "".join(reasoning), "".join(content), [(call.name, call.arguments) for call in join_pieces(pieces)]
 
 
-def in_braces(value):
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{in_braces(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(in_braces, value)) + "]"
-    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
-
-
 def written(calls, arguments):
-    if calls == "gemma4":
-        return f"<|tool_call>call:f{in_braces(arguments)}<tool_call|>"
-    if calls == "qwen3_coder":
-        texts = {k: json.dumps(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
-        parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
-        return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>\n"
-    if calls == "hermes":
-        return f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>\n"
-    return json.dumps({"name": "f", "parameters": arguments}) + "; "
+    return players.written(calls, arguments) + {"gemma4": "", "llama3_json": "; "}.get(calls, "\n")
 
 
 def chunked(text, data):
@@ -79,7 +64,16 @@ LOOK_ALIKES = [
     "}",
 ]
 PROSE = texts(*LOOK_ALIKES).map(lambda text: text.strip("\n"))
-STRINGS = texts(*LOOK_ALIKES, "</think>", "<tool_call>", "</tool_call>.", "<tool_call|>", "</parameter>.", "42")
+STRINGS = texts(
+    *LOOK_ALIKES,
+    "</think>",
+    "<tool_call>",
+    "</tool_call>.",
+    "<tool_call|>",
+    "</parameter>.",
+    "42",
+    "</parameter></function>.",
+)
 NESTED = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | STRINGS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("xyz"), inner),
@@ -125,22 +119,27 @@ MARKUP = [
 
 @pytest.mark.parametrize(("thought", "calls"), PAIRS)
 @settings(max_examples=300)
-@given(text=st.lists(st.sampled_from(MARKUP), max_size=20).map("".join), data=st.data())
-def test_any_chunking_of_broken_markup_parses_alike(thought, calls, text, data):
-    assert parse([text], thought, calls) == parse(text, thought, calls) == parse(chunked(text, data), thought, calls)
+@given(text=st.lists(st.sampled_from(MARKUP), max_size=20).map("".join), is_cut=st.booleans(), data=st.data())
+def test_any_chunking_of_broken_markup_parses_alike(thought, calls, text, is_cut, data):
+    text = data.draw(st.sampled_from(["", written(calls, {"text": "a"}).partition("text")[0] + "text>"])) + text
+    first, *others = (parse(each, thought, calls, is_cut=is_cut) for each in ([text], text, chunked(text, data)))
+    assert others == [first, first]
 
 
 @pytest.mark.parametrize(("thought", "calls"), PAIRS)
-@pytest.mark.parametrize("unit", ["word ", "\n", "<tool_cal", "<tool_call>", "</parameter> ", "["])
+@pytest.mark.parametrize(
+    "unit", ["word ", "\n", "<tool_cal", "<tool_call>", "</parameter> ", "</parameter></function>x", "["]
+)
 def test_the_work_is_linear_in_the_length(thought, calls, unit):
     def work(repeats):
-        """Lines run, and characters that the cursor's buffer holds at each."""
+        """Lines run, and characters in the cursor's buffer at each that may copy it."""
         filler, total = unit * repeats, 0
         text = f"{filler}{THOUGHT_FORMATS[thought].closer}{written(calls, {'text': filler, 'items': [filler]})}{filler}"
 
         def trace(frame, event, _):
             nonlocal total
-            total += 1 + len(getattr(frame.f_locals.get("self"), "_text", ""))
+            copies = frame.f_code.co_name in ("feed", "unread")
+            total += 1 + copies * len(getattr(frame.f_locals.get("self"), "_text", ""))
             return trace
 
         previous = sys.gettrace()
@@ -184,29 +183,13 @@ def test_the_work_is_linear_in_the_length(thought, calls, unit):
             "",
             [("f", '{"text": "x", "on": true}')],
         ),
-        ("qwen3_coder", '<tool_call><function=f>\n{"on": 1}\n</function>', '{"on": 1}', [("f", "{}")]),
+        ("qwen3_coder", '<tool_call><function=f>\n{"on": 1}\n</function>', '{"on": 1}', [("f", "{")]),
         ("gemma4", '<|tool_call>call:f{text:null,x:"a, b"}', "", [("f", '{"text": null, "x": "a, b"}')]),
         ("gemma4", "\n  spaces\n\n", "\n  spaces\n\n", []),
     ],
 )
 def test_untidy_calls_are_kept_and_what_is_not_a_call_stays_content(calls, text, content, made):
     assert parse([text], "qwen3", calls) == ("", content, made)
-
-
-@pytest.mark.parametrize(
-    ("calls", "text"),
-    [
-        *(
-            ("hermes", f'<tool_call>{{"name": "f", "arguments": {bad}}}')
-            for bad in ('{"a": True}', '{"a": 1,}', "[1]", '"hi"')
-        ),
-        ("qwen3_coder", '<tool_call><function=f><parameter name="on">1</parameter></function>'),
-    ],
-)
-def test_a_call_with_broken_or_lost_arguments_is_not_whole(calls, text):
-    parser = CallParser(CALL_FORMATS[calls], SCHEMAS)
-    assert parser.feed(text, last=True)[1]
-    assert not parser.made_whole_calls
 
 
 def test_a_thought_may_mention_a_calls_opener():
@@ -238,8 +221,12 @@ def test_a_string_argument_is_streamed_as_it_arrives():
         ({"allOf": [{"$ref": "#/$defs/Box"}]}, '{"w": 1}', {"w": 1}),
         ({"$ref": "#/properties/x"}, "1", 1),
         ({"type": "object"}, "{broken", "{broken"),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": ["string", "integer"], "maximum": 9}, "343", "343"),
+        ({"type": ["string", "object"], "required": ["w"]}, '{"h": 1}', '{"h": 1}'),
+        ({"type": "integer", "maximum": 9}, "343", 343),
     ],
 )
 def test_an_argument_takes_its_type_from_the_schema(schema, text, value):
-    types = expected_of({"properties": {"x": schema}, "$defs": {"Box": {"type": "object"}}}, "x")
+    types = Parameters({"properties": {"x": schema}, "$defs": {"Box": {"type": "object"}}}).expected("x")
     assert as_json(text, types) == json.dumps(value)

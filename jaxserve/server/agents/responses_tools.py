@@ -10,6 +10,8 @@ from jaxserve.server.agents.body import BY_TYPE, Callers, History, Items
 from jaxserve.server.agents.conversation import function_tool
 from jaxserve.server.bodies import Strict
 from jaxserve.server.responses import Json
+from jaxserve.text.grammar.keywords import GRAMMAR
+from jaxserve.text.grammar.lark import lark_regex
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class FunctionTool(_ClientTool):
 
 class CustomFormat(Strict):
     type: Literal["text", "grammar"]
-    syntax: str = ""
+    syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
@@ -51,9 +53,11 @@ class CustomTool(_ClientTool):
     def as_function(self, name: str) -> Json:
         text = {"type": "string"}
         if self.format and self.format.definition:
-            text["description"] = f"It must match this {self.format.syntax} grammar:\n{self.format.definition}"
+            definition, is_regex = self.format.definition, self.format.syntax == "regex"
+            text["description"] = f"It must match the grammar in {GRAMMAR}."
+            text[GRAMMAR] = f"start: {lark_regex(definition)}" if is_regex else definition
         parameters = {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
-        return function_tool(name, self.description, parameters, strict=False)
+        return function_tool(name, self.description, parameters, strict=GRAMMAR in text)
 
 
 class Namespace(Strict):

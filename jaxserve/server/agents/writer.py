@@ -34,15 +34,17 @@ class Block:
 
     @property
     def arguments(self) -> Json:
-        """Of a call that was cut short, those that are complete."""
-        return self._parsed(allow_partial=True) or {}
+        """Of a call that is not whole, those before the one at which it broke."""
+        if (whole := self._parsed(allow_partial=False)) is not None:
+            return whole
+        return dict(list((self._parsed(allow_partial="trailing-strings") or {}).items())[:-1])
 
     @property
     def is_broken_call(self) -> bool:
-        """A model may end its turn inside a call, as well as run out of tokens there."""
+        """The parser leaves the arguments of a call that is cut or garbled unclosed."""
         return self.kind == "call" and self._parsed(allow_partial=False) is None
 
-    def _parsed(self, *, allow_partial: bool) -> Json | None:
+    def _parsed(self, *, allow_partial: Literal[False, "trailing-strings"]) -> Json | None:
         with contextlib.suppress(ValueError):
             found = pydantic_core.from_json(self.text, allow_inf_nan=False, allow_partial=allow_partial)
             return found if isinstance(found, dict) else None

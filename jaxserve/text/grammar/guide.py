@@ -1,7 +1,6 @@
 """Steers one reply inside the engine: leaves its thought free, holds it to a budget, then applies its grammar."""
 
 import collections
-import concurrent.futures
 import contextlib
 import copy
 import dataclasses
@@ -14,14 +13,15 @@ import numpy as np
 
 from jaxserve.engine.guide import Constraint
 from jaxserve.errors import RequestError
+from jaxserve.text.grammar.distinct import Distinct, Spellings
+from jaxserve.text.grammar.lark import compile_grammar
 from jaxserve.text.parsing.thought import Thinking, ThoughtSplitter
+from jaxserve.text.salts import salted_cache
 
 if TYPE_CHECKING:  # Only a grammar needs it, so a machine that merely checks its GPU can do without.
     from llguidance import LLMatcher, LLTokenizer
 
-# llguidance recurses along a chain of rules or references, and overflowing its stack would end the process.
-LONGEST_GRAMMAR, _STACK_BYTES = 1 << 20, 1 << 30
-_stack_size_lock = threading.Lock()
+_compilations_lock = threading.Lock()
 _NEWLINES_AFTER_THOUGHT = 2  # Templates put them there, so a model expects to write them before any grammar's start.
 
 
@@ -34,6 +34,8 @@ class GuideSpec:
     opener_id: int | None = None  # given if the model may open a thought before the grammar's first token
     budget: int | None = None
     closer_ids: tuple[int, ...] = ()
+    distinct: bool = False  # whether the grammar has lists whose items must differ
+    quote: str = ""  # of the strings in a call, unless they are JSON's
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,31 +58,31 @@ class Vocabulary:
         with contextlib.suppress(RequestError):  # Then only grammars are refused.
             _ = self.tokenizer
 
+    @functools.cached_property
+    def spellings(self) -> Spellings:
+        return Spellings(self.tokenizer)
+
     def matcher(self, grammar: str) -> "LLMatcher":
         """Compiling can take a second, and releases the GIL. Recent grammars are shared: copy one to advance it."""
-        return self._compiled(grammar)
+        with _compilations_lock:
+            compilation = self._compilations(grammar)
+        return compilation.matcher()
 
     @functools.cached_property
-    def _compiled(self) -> Callable[[str], "LLMatcher"]:
-        return functools.lru_cache(16)(functools.partial(_compile, self.tokenizer))
+    def _compilations(self) -> Callable[[str], "_Compilation"]:
+        return salted_cache(16)(functools.partial(_Compilation, self.tokenizer))
 
 
-def _compile(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
-    from llguidance import LLMatcher
+class _Compilation:
+    """Those who want a grammar while it is being compiled wait for that, and nobody else does."""
 
-    def work() -> LLMatcher:
-        matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # Some faults show only now, and the first mask is the slowest.
-        return matcher
+    def __init__(self, tokenizer: "LLTokenizer", grammar: str) -> None:
+        self._compile = functools.cache(functools.partial(compile_grammar, tokenizer, grammar))
+        self._lock = threading.Lock()
 
-    with concurrent.futures.ThreadPoolExecutor(1) as deep_thread:
-        with _stack_size_lock:
-            usual = threading.stack_size(_STACK_BYTES)  # Only the pages that are touched take memory.
-            try:
-                compiling = deep_thread.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return compiling.result()
+    def matcher(self) -> "LLMatcher":
+        with self._lock:
+            return self._compile()
 
 
 class ReplyGuide:
@@ -88,6 +90,7 @@ class ReplyGuide:
         self._spec, self._vocabulary, self._end_ids = spec, vocabulary, end_ids
         self._shared = vocabulary.matcher(spec.grammar) if spec.grammar else None
         self._own: LLMatcher | None = None
+        self._distinct = Distinct(vocabulary.spellings, spec.quote) if spec.distinct else None
         self._last_fork: ReplyGuide | None = None
         self._since_fork: list[int] = []  # what the matcher has consumed
         self._splitter = ThoughtSplitter(spec.thinking) if spec.thinking else None  # until the answer begins
@@ -113,7 +116,13 @@ class ReplyGuide:
             return Constraint()
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
         if self._matcher.is_error():
-            return Constraint(error=f"The grammar failed: {self._matcher.get_error().splitlines()[0]}")
+            return Constraint(
+                error=f"The grammar is too complex to follow this reply: {self._matcher.get_error().splitlines()[0]}"
+            )
+        if self._distinct:
+            _set(allowed, self._distinct.banned(self._matcher), False)
+            if self._distinct.place is None or not (allowed.any() or self._matcher.is_accepting()):
+                return Constraint(error="The reply could not go on without repeating an item that must be unique.")
         eos = self._vocabulary.eos_id
         _set(allowed, [eos, *self._end_ids], False)
         is_complete, can_go_on = self._matcher.is_accepting(), bool(allowed.any())
@@ -149,6 +158,7 @@ class ReplyGuide:
         forked._own, forked._last_fork, forked._since_fork = self._own and self._spare_matcher(), None, []
         self._last_fork, self._since_fork = forked, []
         forked._splitter, forked._recent = self._splitter and self._splitter.fork(), self._recent.copy()
+        forked._distinct = copy.copy(self._distinct)
         return forked
 
     def _spare_matcher(self) -> "LLMatcher":
@@ -182,7 +192,10 @@ class ReplyGuide:
 
     def _consume(self, tokens: list[int]) -> None:
         if self._shared and not self._matcher.is_stopped():
-            self._matcher.consume_tokens(tokens)
+            for token in tokens:
+                if self._distinct:
+                    self._distinct.advance(self._matcher, token)
+                self._matcher.consume_token(token)
             self._since_fork += tokens
 
 

@@ -1,19 +1,21 @@
 """`StructuredOutputsParams`: the shape that an answer must have."""
 
 import dataclasses
-import functools
 import json as json_module
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxserve.errors import RequestError
-from jaxserve.text.grammar.guide import LONGEST_GRAMMAR
+from jaxserve.text.grammar.lark import LONGEST_SOURCE, Rules, UnenforceableError, lark_regex, lark_text, refuse
+from jaxserve.text.grammar.shapes import Shapes, refusing_depth, schema_text
+from jaxserve.text.grammar.values import JsonValues
+from jaxserve.text.salts import salted_cache
 
 PARAM = "structured_outputs"
 _MOST_GBNF_WORK = 1 << 26  # rules times characters: the converter may walk the whole text once for each rule
 # Bounded, because a small model that may write whitespace for ever often does.
-_WHITESPACE = r"[ \t\r\n]{1,64}"
+_WHITESPACE = r"/[ \t\r\n]{0,64}/"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,30 +42,47 @@ class StructuredOutputsParams:
         if self.disable_any_whitespace and self.whitespace_pattern is not None:
             raise RequestError(f"{PARAM} cannot have both disable_any_whitespace and whitespace_pattern.", PARAM)
 
-    def as_grammar(self) -> dict[str, Any]:
-        """One entry of an llguidance grammar list."""
-        if any(isinstance(text, str) and len(text) > LONGEST_GRAMMAR for text in (self.json, self.regex, self.grammar)):
-            raise RequestError(f"{PARAM} makes a grammar of more than {LONGEST_GRAMMAR} characters.", PARAM)
+    def as_grammar(self) -> str:
+        """In Lark."""
+        if any(isinstance(text, str) and len(text) > LONGEST_SOURCE for text in (self.json, self.regex, self.grammar)):
+            raise RequestError(f"{PARAM} has more than {LONGEST_SOURCE} characters.", PARAM)
         if self.regex is not None:
-            return {"lark_grammar": f"start: {lark_regex(self.regex)}"}
+            return f"start: {lark_regex(self.regex)}"
         if self.choice is not None:
-            return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(lark_text, self.choice))}"}
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(lark_text, self.choice))}"
         try:
             if self.grammar is not None:
-                return {"lark_grammar": _as_lark(self.grammar)}
-            schema = simplified(json_module.loads(self.json) if isinstance(self.json, str) else self.json)
+                return _as_lark(self.grammar)
+            schema = json_module.loads(self.json) if isinstance(self.json, str) else self.json
         except Exception as error:  # The GBNF converter raises plain Exception.
             raise RequestError(f"{PARAM} cannot be read: {error}", PARAM) from None
         if not isinstance(schema := {"type": "object"} if self.json_object else schema, Mapping):
             raise RequestError(f"In {PARAM}, the JSON schema must be an object.", PARAM)
+        try:
+            with refusing_depth():
+                return _json_grammar(schema_text(schema), self._space)
+        except UnenforceableError as error:
+            raise RequestError(f"{PARAM} cannot be enforced: its schema has {error}.", PARAM) from None
+
+    @property
+    def _space(self) -> str:
         if self.disable_any_whitespace or self.whitespace_pattern == "":
-            options: dict[str, Any] = {"whitespace_flexible": False}
-        else:
-            options = {"whitespace_pattern": self.whitespace_pattern or _WHITESPACE}
-        return {"json_schema": {**schema, "x-guidance": options}}
+            return ""
+        return rf"({lark_regex(self.whitespace_pattern)} & /[ \t\r\n]*/)?" if self.whitespace_pattern else _WHITESPACE
 
 
-@functools.lru_cache(16)
+@salted_cache(16)
+def _json_grammar(schema: str, space: str) -> str:
+    rules, shapes = Rules(), Shapes(schema)
+    if not shapes.is_possible(shapes.root):
+        refuse("constraints that no value can meet")
+    values = JsonValues(rules, shapes, refuse, space)
+    start = values.value(shapes.root)
+    values.finish()
+    return rules.grammar(start)
+
+
+@salted_cache(16)
 def _as_lark(grammar: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
@@ -72,29 +91,3 @@ def _as_lark(grammar: str) -> str:
     if grammar.count("::=") * len(grammar) > _MOST_GBNF_WORK:
         raise ValueError(f"in GBNF, rules times characters may be at most {_MOST_GBNF_WORK}. Write it in Lark.")
     return gbnf_to_lark(grammar)
-
-
-def simplified(schema: Any) -> Any:
-    """Without a keyword that llguidance refuses although it constrains nothing, and that zod writes for records."""
-    if isinstance(schema, Mapping):
-        says_nothing = schema.get("type") == "object" and schema.get("propertyNames") == {"type": "string"}
-        return {
-            key: simplified(value) for key, value in schema.items() if not (says_nothing and key == "propertyNames")
-        }
-    return [simplified(item) for item in schema] if isinstance(schema, list) else schema
-
-
-def lark_text(text: str) -> str:
-    return json_module.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def lark_regex(pattern: str) -> str:
-    """Slashes and line breaks would end Lark's literal. Escapes that are there already are left alone."""
-    escaped, characters = [], iter(pattern)
-    for character in characters:
-        if character == "\\":
-            character = next(characters, "")
-            escaped.append(r"\n" if character == "\n" else "\\" + character)
-        else:
-            escaped.append({"/": r"\/", "\n": r"\n", "\r": r"\r"}.get(character, character))
-    return f"/{''.join(escaped)}/" if escaped else '""'

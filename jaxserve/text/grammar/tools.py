@@ -1,13 +1,21 @@
 """What a request says about tools, and the grammar that holds the model to it."""
 
 import dataclasses
+import functools
+import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxserve.errors import RequestError
-from jaxserve.text.grammar.arguments import ANY_TEXT, Arguments, Rules, UnenforceableError
-from jaxserve.text.grammar.structured import lark_text, simplified
+from jaxserve.text.grammar.arguments import call_rule
+from jaxserve.text.grammar.lark import ANY_TEXT, LimitError, Rules, UnenforceableError, lark_text, refuse, text_without
+from jaxserve.text.grammar.shapes import Shapes, refusing_depth, schema_text
 from jaxserve.text.parsing.formats import CallFormat
+
+logger = logging.getLogger(__name__)
+
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,41 +62,70 @@ class ToolUse:
     def constrains(self) -> bool:
         return self.required or any(function.get("strict") for function in self.functions)
 
-    def without_loose_schemas(self) -> "ToolUse":
-        functions = [each if each.get("strict") else {**each, "parameters": {}} for each in self.functions]
-        return dataclasses.replace(self, functions=functions)
+    def as_grammar(
+        self, marker: Callable[[str], str], *, or_answer: bool, check: Callable[[str], object] | None = None
+    ) -> str:
+        """With `or_answer`, the reply is calls or else the grammar named `answer`, instead of free text.
 
-    def as_grammar(self, marker: Callable[[str], str], *, or_answer: bool) -> dict[str, Any]:
-        """With `or_answer`, the reply is calls or else the grammar named `answer`, instead of free text."""
-        rules, format = Rules(marker), self.format
-        bodies = rules.rule(" | ".join(f"({self._body(rules, function)})" for function in self.functions))
+        `check` is tried on each tool's own grammar, and raises `UnenforceableError` for one that does not compile.
+        """
+        if len(self.schemas) < len(self.functions):
+            raise RequestError("Two tools have the same name, so a call could not be held to its schema.", "tools")
+        rules, format = Rules(), self.format
+        bodies = rules.rule(" | ".join(self._body(rules, marker, function, check) for function in self.functions))
         padding = lark_text(format.padding) if format.padding else ""
         rest = rules.rule(f"{padding} {bodies} {padding} {marker(format.closer) if format.closer else ''}")
         opener = marker(format.opener)
         call = rest if format.bare else f"{opener} {rest}"
         more = f"""({'"; "' if format.bare else padding} {call})*""" if self.parallel else ""
         if self.required:
-            start = f"{call} {more}"
-        elif or_answer:
-            start = f"{call} {more} | @answer"
-        elif format.bare:
-            start = rf"{call} {more} | /\s*[^\s{{](?s:.*)/"
-        else:
-            text = rules.terminal(rules.text_without(format.opener))
-            # Text ends at a marker that is not a token only if it is matched lazily.
-            lead = rules.rule(f"{ANY_TEXT} {opener}", "[lazy]") if opener.startswith('"') else f"{text}? {opener}"
-            start = f"{text}? | {lead} {rest} {more}"
-        return {"lark_grammar": "\n".join([f"start: {start}", *rules.lines])}
+            return rules.grammar(f"{call} {more}")
+        if or_answer:
+            return rules.grammar(f"{call} {more} | @answer")
+        if format.bare:
+            text = rules.terminal(rf"/\s*[^\s{{](?s:.*)/ & {text_without(format.opener)}")
+            return rules.grammar(f"{call} {more} | {text}")
+        text = rules.terminal(text_without(format.opener))
+        lead = f"{text}? {opener}"
+        if opener.startswith('"'):  # Text ends at a marker that is not a token only if it is matched lazily.
+            lead = rules.define(rules.reserve(), f"{ANY_TEXT} {opener}", "[lazy]")
+        return rules.grammar(f"{text}? | {lead} {rest} {more}")
 
-    def _body(self, rules: Rules, function: Mapping[str, Any]) -> str:
-        strict, parameters = bool(function.get("strict")), function.get("parameters")
-        schema = {"properties": {}, "additionalProperties": False} if parameters is None else simplified(parameters)
-        if not strict and not self.required:
-            schema = {}  # Another tool's `strict` brought the grammar, and this one did not ask for it.
+    def _body(
+        self,
+        rules: Rules,
+        marker: Callable[[str], str],
+        function: Mapping[str, Any],
+        check: Callable[[str], object] | None,
+    ) -> str:
+        name, parameters = function["name"], function.get("parameters")
+        if self.format.syntax != "json" and (name != name.strip() or not re.fullmatch(r"[^<>{\n]+", name)):
+            raise RequestError(f"In tools, this model's call syntax cannot spell the name {name!r}.", "tools")
+
+        def body(parameters: Any, give_up: Callable[[str], None]) -> str:
+            with refusing_depth(), rules.undone_on_failure():
+                shapes = Shapes(schema_text(parameters))
+                if check:
+                    alone = Rules()
+                    check(alone.grammar(call_rule(alone, self.format, marker, name, shapes, give_up)))
+                    shapes.start_afresh()
+                return call_rule(rules, self.format, marker, name, shapes, give_up)
+
+        if not (function.get("strict") or self.required):  # Something else brought the grammar.
+            return body({}, refuse)
         try:
-            return Arguments(rules, self.format, schema, strict=strict).call(function["name"])
+            give_up = refuse if function.get("strict") else functools.partial(_report_left_out, name, "that")
+            return body(_NO_PARAMETERS if parameters is None else parameters, give_up)
         except UnenforceableError as error:
-            problem = f"has {error}, which strict cannot enforce in this model's call syntax"
-        except (TypeError, AttributeError, KeyError, ValueError, RecursionError):
-            problem = "is not a valid JSON schema"
-        raise RequestError(f"In tools, the schema of {function['name']} {problem}.", "tools")
+            if function.get("strict") or isinstance(error, LimitError):
+                raise RequestError(
+                    f"In tools, the schema of {name} cannot be enforced: it has {error}.", "tools"
+                ) from None
+            _report_left_out(name, "its whole schema", str(error))
+            return body({}, refuse)
+
+
+@functools.lru_cache(256)  # An agent sends the same tools with every request.
+def _report_left_out(name: str, part: str, what: str) -> None:
+    message = "The schema of the tool %.100r has %s. The tool is not strict, so %s is left to the model."
+    logger.warning(message, name, what, part)

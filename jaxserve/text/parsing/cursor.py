@@ -18,13 +18,16 @@ WHITESPACE = " \t\r\n"
 
 class Cursor:
     def __init__(self, parse: Callable[["Cursor"], Reading[None]]) -> None:
-        self.ended = False
+        self.ended = self.is_cut = False
+        self.ran_out = False  # Set when the end of the text, and not the text itself, has decided something.
+        self.position = 0  # characters consumed
         self.recording: list[str] | None = None  # While it is a list, it gets all that is consumed.
         self._text, self._at = "", 0
         self._parser = parse(self)
 
-    def feed(self, text: str, *, last: bool = False) -> None:
-        self._text, self._at, self.ended = self._text[self._at :] + text, 0, last
+    def feed(self, text: str, *, last: bool = False, is_cut: bool = False) -> None:
+        """`is_cut` says that the model did not choose to end here."""
+        self._text, self._at, self.ended, self.is_cut = self._text[self._at :] + text, 0, last, is_cut
         next(self._parser, None)
 
     @property
@@ -36,13 +39,26 @@ class Cursor:
             yield
         return self._at == len(self._text)
 
+    def at_cut(self) -> Reading[bool]:
+        return (yield from self.at_end()) and self.is_cut
+
+    def looking_ahead(self, reading: Reading[T]) -> Reading[T]:
+        """Runs the reading, and then puts back what it consumed."""
+        self.recording = consumed = list[str]()
+        found = yield from reading
+        self.recording, text = None, "".join(consumed)
+        self._text, self._at, self.position = text + self.unread, 0, self.position - len(text)
+        return found
+
     def peek(self, *options: str) -> Reading[str | None]:
         """The option that comes next, if any. None may be the start of another."""
         while True:
             for option in options:
                 if self._text.startswith(option, self._at):
                     return option
-            if self.ended or not self._could_start(options, self._at):
+            could_start = self._could_start(options, self._at)
+            if self.ended or not could_start:
+                self.ran_out |= could_start
                 return None
             yield
 
@@ -79,6 +95,7 @@ class Cursor:
                 return found[0]
             sink(self._consume(end))
             if self.ended:
+                self.ran_out = True
                 return None
             yield
 
@@ -102,6 +119,7 @@ class Cursor:
 
     def _consume(self, end: int) -> str:
         consumed, self._at = self._text[self._at : end], end
+        self.position += len(consumed)
         if self.recording is not None:
             self.recording.append(consumed)
         return consumed

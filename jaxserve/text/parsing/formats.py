@@ -9,6 +9,8 @@ from jaxserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+VALUE_END = "</parameter>\n"  # Under a grammar, a value in the tags syntax ends at the first of these.
+
 
 @dataclasses.dataclass(frozen=True)
 class ThoughtFormat:

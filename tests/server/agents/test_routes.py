@@ -1,5 +1,7 @@
 """The agents' routes against the chat route, on a real server."""
 
+import re
+
 import pytest
 
 from tests.support.agents import stream
@@ -46,6 +48,22 @@ def test_formats_and_forced_tools_are_enforced(server):
     message = server.post("/v1/messages", messages=HELLO, max_tokens=9, output_config={"format": format})
     response = server.post("/v1/responses", input="Hello", text={"format": format | {"name": "n", "strict": True}})
     assert message["content"][0]["text"] == response["output"][0]["content"][0]["text"] == "7"
+
+
+def test_a_custom_tools_grammar_is_enforced_or_refused(server):  # fault V4
+    def asking(definition):
+        tool = {
+            "type": "custom",
+            "name": "f",
+            "format": {"type": "grammar", "syntax": "regex", "definition": definition},
+        }
+        return {"input": "Hello", "tools": [tool], "tool_choice": {"type": "custom", "name": "f"}}
+
+    response = server.post("/v1/responses", **asking("[a-c]{2}"))
+    assert response["status"] == "completed"
+    assert re.fullmatch("[a-c]{2}", response["output"][-1]["input"])
+    refusal = server.http.post("/v1/responses", json=asking(r"(a)\1"))
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "tools")
 
 
 def test_a_full_context_is_told_in_the_words_that_each_agent_knows(server):

@@ -65,7 +65,7 @@ def test_a_request_from_codex(log):
     ]
     plain, custom = (tool["function"] for tool in chat.tools)
     assert plain == {"name": "fs__read", "description": "About the fs tools: Files", "parameters": SCHEMA}
-    assert "start: PATCH" in custom["parameters"]["properties"]["input"]["description"]
+    assert (custom["strict"], custom["parameters"]["properties"]["input"]["x-lark"]) == (True, "start: PATCH")
     assert chat.tool_choice == {"type": "function", "function": {"name": "patch"}}
     assert (chat.reasoning_effort, chat.max_tokens, chat.top_p) == ("none", 7, 0.5)
     assert "web_search_preview_2025_03_11 runs on OpenAI's servers" in log.text

@@ -166,6 +166,12 @@ def test_a_huge_grammar_is_compiled_or_refused_but_does_not_overflow_the_stack(f
     assert outcome in ("stop", "length", "structured_outputs")
 
 
+def test_a_call_that_ends_a_thought_may_lack_its_newline(frontend_for):
+    chat = {"tools": TOOLS[1:], "tool_choice": "required", "chat_template_kwargs": {"enable_thinking": True}}
+    whole = play(frontend_for(), 'Hm.<tool_call>{"name": "g", "arguments": {}}\n</tool_call>', **chat)
+    assert (whole.reasoning, whole.finish_reason) == ("Hm.", "tool_calls")
+
+
 def test_with_a_format_and_tools_the_reply_is_a_call_or_a_conforming_answer(frontend_for):
     options = {"tools": TOOLS[1:], "params": {"structured_outputs": StructuredOutputsParams(choice=["tea"])}}
     assert play(frontend_for(), "tar", **options).content == "tea"

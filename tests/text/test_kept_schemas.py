@@ -108,6 +108,8 @@ EDGES = [  # a schema, values that must be allowed, and values that must not
     ({"type": "number", "minimum": 0}, [0, 1e-07, 1e300], [-1e-07]),
     ({"type": "number", "multipleOf": 0.25, "exclusiveMaximum": 1}, [-1.25, 0, 0.75], [0.3, 1]),
     ({**INTEGER, "allOf": [{"multipleOf": 2}, {"multipleOf": 3}], "not": {"const": 6}}, [0, 12], [4, 6]),
+    (text(maxLength=10**9), ["a", "</parameter>."], []),
+    ({"oneOf": [holding({"const": at}) for at in range(300)]}, [{"v": 299}], [{"v": 300}]),
     (text(minLength=2.0, maxLength=2), ["🙂🙂", '"\n'], ["🙂", "abc"]),
     (text(pattern="^a|b$"), ["ax", "xb"], ["xa", "bx"]),
     (text(pattern=r"^\d\w\s.$"), ["1_ é"], ["٣a a", "1é a", "1a\x85a", "1a \r"]),
@@ -177,6 +179,7 @@ def test_unique_items_never_lead_into_a_dead_end(keeper, items):
     ("schema", "cause"),
     [
         ({"type": "array", "contains": INTEGER}, "the keyword contains"),
+        ({"properties": {"a": {"contains": INTEGER}}}, "the keyword contains"),
         (text(pattern=r"(a)\1"), r"\\1 in the pattern"),
         (text(pattern=r"\ba"), r"\\b in the pattern"),
         (text(pattern=r"\p{Nonsense}"), "a pattern that is malformed"),
@@ -307,6 +310,7 @@ def test_the_json_schema_test_suite(keeper):
     for group in (group for path in sorted(folder.rglob("*.json")) for group in json.loads(path.read_text())):
         if "localhost" in str(group["schema"]) or isinstance(group["schema"], bool):  # Those refer to a server.
             continue
+        group["schema"].pop("$schema", None)  # It would bring back jsonschema's own multipleOf.
         schema = holding({"$id": "urn:case", **group["schema"]})
         try:
             kept = keeper(schema)

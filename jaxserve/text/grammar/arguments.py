@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 
 from jaxserve.text.grammar.keywords import GRAMMAR
-from jaxserve.text.grammar.lark import ANY_TEXT, Rules, UnenforceableError, lark_text, text_without
+from jaxserve.text.grammar.lark import ANY_BYTES, ANY_TEXT, Rules, UnenforceableError, lark_text, text_without
 from jaxserve.text.grammar.patterns import Patterns
 from jaxserve.text.grammar.shapes import Schema, Shape, Shapes, schema_of
 from jaxserve.text.grammar.strings import Strings
@@ -80,9 +80,6 @@ class _Tags:
         openers = [mark for mark, kind in (("[", "array"), ("{", "object")) if any(kind in types for _, types in kinds)]
         terminals, others = [], []
         for shape, types in kinds:
-            is_free = shape.scalars is None and shape.strings == Strings() and not shape.each(GRAMMAR)
-            if "string" in types and is_free:  # It has every other value's spelling too.
-                return self._rules.terminal(self._ended(ANY_TEXT, lark_text(VALUE_END)))
             scalars = values.scalars(shape, types)
             terminals += [f"{word} {_END}" for word in (*scalars, *filter(None, map(_PYTHON_WORDS.get, scalars)))]
             others += [f"({compound}) {_END}" for compound in values.compounds(shape, types)]
@@ -91,19 +88,25 @@ class _Tags:
             values.check_constants(shape, lambda text: VALUE_END not in f"{text}\n")
             text, is_terminal = values.string(shape, self._spelling, self._confined)
             for opener in openers if is_terminal and shape.scalars is None else ():  # The lexer would not turn back.
-                text = f"({text} & ~({lark_text(opener)} {ANY_TEXT}))"
+                text = f"({text} & ~({lark_text(opener)} {ANY_BYTES}))"
             if is_terminal:
                 terminals.append(self._ended(text, _END))
             else:
                 others.append(f"{text} {_END}")
+        if any("string" in types and _is_free(shape) for shape, types in kinds):  # It spells every other value too.
+            return self._rules.terminal(self._ended(ANY_TEXT, lark_text(VALUE_END)))
         return self._rules.rule(
             " | ".join([*([self._rules.terminal(" | ".join(terminals))] if terminals else []), *others])
         )
 
     @staticmethod
     def _ended(text: str, end: str) -> str:
-        return f"(({text} {end}) & ~({ANY_TEXT} {lark_text(VALUE_END)} /(?s:.+)/))"
+        return f"(({text} {end}) & ~({ANY_BYTES} {lark_text(VALUE_END)} /(?s:.)/ {ANY_BYTES}))"
 
     @staticmethod
     def _confined(terminal: str) -> str:
         return f"({terminal} & {text_without(VALUE_END.strip())})"
+
+
+def _is_free(shape: Shape) -> bool:
+    return shape.scalars is None and shape.strings == Strings() and not shape.each(GRAMMAR)

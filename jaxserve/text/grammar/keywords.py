@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxserve.text.grammar.lark import UnenforceableError
+from jaxserve.text.grammar.numbers import MOST_DIGITS
 from jaxserve.text.grammar.strings import FORMATS, Strings
 
 NUMBER = frozenset({"integer", "fraction"})  # A fraction is a number that is not an integer.
@@ -40,6 +41,10 @@ def _map_of(check: Check) -> Check:
     return lambda value: isinstance(value, dict) and all(map(check, value.values()))
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 10**MOST_DIGITS
+
+
 def _is_count(value: Any) -> bool:
     return _is_number(value) and value >= 0 and value == int(value)
 
@@ -53,7 +58,7 @@ def _is_pattern(value: Any) -> bool:
     return _is_text(value) and Strings(patterns=(value,)).has("") is not None
 
 
-_is_number, _is_text, _is_schema = _is(int, float), _is(str), _is(dict, bool)
+_is_text, _is_schema = _is(str), _is(dict, bool)
 _is_texts, _is_schemas = _list_of(_is_text), _list_of(_is_schema)
 _KEYWORDS: dict[str, tuple[frozenset[str], Check]] = {
     "type": (ALL_TYPES, _is_type),

@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # Only a grammar needs it, so a machine that merely checks it
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = "/[a&&b]/"
+ANY_BYTES = f"(~{NOTHING})"  # llguidance sees at once that its complement is empty, and would search that of ANY_TEXT.
 # llguidance recurses along a chain of rules or references, and overflowing its stack would end the process.
 LONGEST_SOURCE, LONGEST_GRAMMAR, _STACK_BYTES = 1 << 20, 1 << 22, 1 << 30
 _stack_size_lock = threading.Lock()
@@ -92,7 +93,7 @@ def lark_regex(pattern: str) -> str:
 
 
 def text_without(marker: str) -> str:
-    return f"({ANY_TEXT} & ~({ANY_TEXT} {lark_text(marker)} {ANY_TEXT}))"
+    return f"({ANY_TEXT} & ~({ANY_BYTES} {lark_text(marker)} {ANY_BYTES}))"
 
 
 def compile_grammar(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":

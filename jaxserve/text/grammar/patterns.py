@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Literal
 
-from jaxserve.text.grammar.lark import NOTHING, Language, Rules, UnenforceableError
+from jaxserve.text.grammar.lark import ANY_BYTES, NOTHING, Language, Rules, UnenforceableError
 from jaxserve.text.grammar.regexes import Anchor, Characters, Choice, Lookahead, Node, Repeat, escaped, parse_regex
 from jaxserve.text.salts import salted_cache
 
@@ -32,16 +32,16 @@ class Patterns:
     def spelled(self, text: str) -> str:
         return json.dumps(text, ensure_ascii=False)[1:-1] if self.in_json else text
 
-    def containing(self, source: str) -> str:
+    def containing(self, source: str, rest: str | None = None) -> str:
         """The texts in which the pattern matches anywhere."""
-        tree, rest = parse_regex(source), self.any_text
+        tree, rest = parse_regex(source), rest or self.any_text
         if not _asserts(tree):
-            return f"({rest} /{self._plain(tree)}/ {rest})"
+            return f"({self.any_text} /{self._plain(tree)}/ {rest})"
         at_start, later = self._then((tree,), rest, True), self._then((tree,), rest, False)
         return at_start if later == NOTHING else f"({at_start} | /{self.character}+/ {later})"
 
     def lacking(self, source: str) -> str:
-        return f"({self.any_text} & ~{self._opposite.containing(source)})"
+        return f"({self.any_text} & ~{self._opposite.containing(source, ANY_BYTES)})"
 
     def matching(self, source: str) -> str:
         """The texts that the pattern matches whole."""
@@ -73,7 +73,7 @@ class Patterns:
                 ending = f"/(?:{self._plain(chr(10))})?/" if self.dialects == "any" else '""'
                 return self.rules.terminal(f"{rest} & {ending}")
             case Lookahead(ahead, is_negative):
-                seen = (self._opposite if is_negative else self)._then((ahead,), self.any_text, at_start)
+                seen = (self._opposite if is_negative else self)._then((ahead,), ANY_BYTES, at_start)
                 return self.rules.terminal(f"{rest} & {'~' * is_negative}{seen}")
             case Choice(branches):
                 options = [option for each in branches if (option := self._then(each, rest, at_start)) != NOTHING]

@@ -322,14 +322,27 @@ class Shapes:
             counts = collections.Counter(scalar for scalars in listed for scalar in scalars)
             once = Shape(scalars=frozenset(scalar for scalar, count in counts.items() if count == 1))
             return self._both([shape for branch in branches for shape in branch], [once])
-        found = []
+        found, tags = [], list(map(self._tags, branches))
+        self.step(len(members) ** 2 // 10)
         for at, shapes in enumerate(branches):
             for other, member in enumerate(members):
-                if other != at and (overlaps := [shape for shape in shapes if self._may_meet(shape, branches[other])]):
+                if other == at or any(
+                    values.isdisjoint(tags[other].get(key, values)) for key, values in tags[at].items()
+                ):
+                    continue
+                if overlaps := [shape for shape in shapes if self._may_meet(shape, branches[other])]:
                     apart = [shape for shape in shapes if all(shape is not each for each in overlaps)]
                     shapes = apart + self._both(overlaps, self._any([{"not": member}]))
             found += shapes
         return found
+
+    def _tags(self, branch: list[Shape]) -> dict[str, frozenset[Scalar]]:
+        """The constants that an object must have, which tell a long list of members apart quickly."""
+        if len(branch) != 1 or branch[0].types != words.OBJECT:
+            return {}
+        members = {key: schema for key in branch[0].required if "$ref" not in str(schema := branch[0].member(key))}
+        listed = {key: [shape.scalars for shape in self.of(schema)] for key, schema in members.items()}
+        return {key: each[0] for key, each in listed.items() if len(each) == 1 and each[0]}
 
     def _may_meet(self, shape: Shape, others: list[Shape]) -> bool:
         try:

@@ -74,7 +74,8 @@ class ToolUse:
         rules, format = Rules(), self.format
         bodies = rules.rule(" | ".join(self._body(rules, marker, function, check) for function in self.functions))
         padding = lark_text(format.padding) if format.padding else ""
-        rest = rules.rule(f"{padding} {bodies} {padding} {marker(format.closer) if format.closer else ''}")
+        gap = "" if format.bare else r'"\n"?'  # A call that ends a thought has already begun, in either way.
+        rest = rules.rule(f"{gap} {bodies} {padding} {marker(format.closer) if format.closer else ''}")
         opener = marker(format.opener)
         call = rest if format.bare else f"{opener} {rest}"
         more = f"""({'"; "' if format.bare else padding} {call})*""" if self.parallel else ""

@@ -94,6 +94,8 @@ class Plan:
     saves: list[tuple[int, int]]  # a slot, and the snapshot that its recurrent state goes to after the forward pass
     encodings: list[Encoding]
     image_tokens: list[tuple[int, np.ndarray]]  # for rows with images: an index into `tokens`, and [count, 5] from it
+    # Whether every row only decodes, free of constraints, so that nothing comes between `forward` and `sample`.
+    is_steady: bool = False
 
     @property
     def samples(self) -> np.ndarray:

@@ -23,7 +23,7 @@ class Sequence:
     stable_length: int
     images: tuple[Image, ...]
     cache_salt: str | None
-    is_constrained: bool
+    is_constrained: bool  # whether its next tokens may be
     holdings: list[Holding]
 
     finished: bool = False
@@ -92,7 +92,8 @@ class Sequence:
     def constraints(self, drafts: int) -> list[Constraint]:
         """On the next token, and on the one after each draft that could be accepted. Nothing may be in flight."""
         sampling, guide = self.sampling, self.guide
-        if not (guide or sampling.banned_phrases or self.output_length < sampling.min_tokens):
+        self.is_constrained = bool(guide or sampling.banned_phrases or self.output_length < sampling.min_tokens)
+        if not self.is_constrained:
             return []
         found, ahead = [self._constraint(guide, [])], (self.drafts or [])[:drafts]
         for count, draft in enumerate(ahead, 1):

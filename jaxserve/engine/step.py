@@ -28,6 +28,7 @@ class Step:
         self._columns: list[int] = []  # five for each row
         self._tokens: list[int] = []
         self._to_score: list[tuple[int, int]] = []
+        self._is_steady = True
 
     @property
     def size(self) -> int:
@@ -45,6 +46,7 @@ class Step:
         self.rows.append(Row(sequence, samples, scored=range(first_scored, len(self._to_score))))
         self._columns += sequence.slot, start, count, 0, ON_DEVICE if samples else tokens[end]
         self._tokens += tokens[begin:end]
+        self._is_steady = False
         self.budget -= count
         sequence.computed, sequence.decoding = end, samples
         sequence.in_flight += samples
@@ -55,6 +57,8 @@ class Step:
         self.rows.append(Row(sequence, True, count - 1))
         self._columns += sequence.slot, ON_DEVICE, count, count - 1, ON_DEVICE
         self._tokens += [ON_DEVICE] * count
+        if sequence.is_constrained:
+            self._is_steady = False
         self.budget -= count
         sequence.computed += count
         sequence.in_flight += 1
@@ -75,5 +79,6 @@ class Step:
             saves=saves,
             encodings=self.encodings,
             image_tokens=self.image_tokens,
+            is_steady=self._is_steady,
         )
         return self

@@ -38,6 +38,11 @@ class Device:
     memory: int  # bytes that weights, workspace and caches may take together
     backend: Backend
 
+    @property
+    def joins_programs(self) -> bool:
+        """Whether a step is one program, as a CUDA graph needs. Interpreting rehearses what a GPU would run."""
+        return self.is_gpu or self.backend.interpreted
+
 
 def open_devices(config: EngineConfig, hosts: Hosts) -> tuple[Device, jax.sharding.Mesh]:
     """The mesh, and a description that holds for each device in it."""

@@ -42,7 +42,7 @@ class ForwardPass:
 
         def inputs(size: int) -> tuple[Any, Any]:
             upcoming = shapes.array(capacity.max_num_seqs, capacity.drafts + 1)
-            return upcoming, shapes.array(UploadLayout.of(size, capacity).size)
+            return upcoming, shapes.upload(UploadLayout.of(size, capacity).size)
 
         @jax.jit
         def begin(

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jaxserve.layers.split import Dim, Split
 from jaxserve.layers.weight import Weight, dims_of, value
 
+PINNED = "pinned_host"
+
 
 @dataclasses.dataclass(frozen=True)
 class Placeholders:
@@ -17,6 +19,18 @@ class Placeholders:
 
     def array(self, *dims: Dim, dtype: Any = jnp.int32) -> Any:
         return self._placed(self.split.joined_shape(self.split.shape(dims), dims), dtype, dims)
+
+    @property
+    def staging(self) -> jax.NamedSharding | None:
+        """On a GPU, where a step's upload and download lie: in host memory, which the program itself copies.
+
+        A new device buffer for each would lie elsewhere in every step, and XLA would then record its graph again.
+        """
+        is_gpu = self.mesh.devices.flat[0].platform == "gpu"
+        return jax.NamedSharding(self.mesh, jax.P(), memory_kind=PINNED) if is_gpu else None
+
+    def upload(self, size: int) -> Any:
+        return jax.ShapeDtypeStruct((size,), jnp.int32, sharding=self.staging) if self.staging else self.array(size)
 
     def copied(self, tree: Any) -> Any:
         """Like `tree`, with all of each array on every device."""

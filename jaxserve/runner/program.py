@@ -10,6 +10,8 @@ import jax
 import psutil
 from tqdm import tqdm
 
+from jaxserve.runner.placement import PINNED
+
 
 @dataclasses.dataclass(eq=False)
 class Program:
@@ -25,21 +27,34 @@ class Program:
     updates: bool = False
     sized: bool = False  # The function takes `size` as a keyword.
     options: dict[str, Any] | None = None  # for the compiler
+    results_in: jax.NamedSharding | None = None  # where whatever else it returns goes, if not to the devices
     compiled: dict[int, jax.stages.Compiled] = dataclasses.field(default_factory=dict)
 
+    def source(self, size: int) -> Callable[..., Any]:
+        """The function at that size, to be called inside another program."""
+        if not self.sized:
+            return self.function
+        return functools.wraps(self.function)(functools.partial(self.function, size=size))
+
     def trace(self, size: int) -> jax.stages.Traced:
-        arguments, function = self.arguments(size), self.function
-        if self.sized:
-            function = functools.wraps(function)(functools.partial(function, size=size))
+        arguments, function = self.arguments(size), self.source(size)
         shardings = jax.tree.map(lambda leaf: leaf.sharding, arguments)
         mesh = jax.tree.leaves(shardings)[0].mesh
-        results: Any = jax.NamedSharding(mesh, jax.P())
+        results: Any = self.results_in or jax.NamedSharding(mesh, jax.P())
         results = (shardings[0], results) if self.updates else results
         if mesh.size > 1:
             inputs, outputs = jax.tree.map(lambda sharding: sharding.spec, (shardings, results))
             function = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+        def fetched(array: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
+            return jax.device_put(array, jax.memory.Space.Device) if sharding.memory_kind == PINNED else array
+
+        @functools.wraps(function)
+        def program(*given: Any) -> Any:
+            return function(*jax.tree.map(fetched, given, shardings))
+
         donated = (0,) if self.updates else ()
-        jitted = jax.jit(function, donate_argnums=donated, out_shardings=results, compiler_options=self.options)
+        jitted = jax.jit(program, donate_argnums=donated, out_shardings=results, compiler_options=self.options)
         return jitted.trace(*arguments)
 
     def lower(self, size: int) -> jax.stages.Lowered:
@@ -49,6 +64,19 @@ class Program:
         if size not in self.compiled:
             self.compiled[size] = self.lower(size).compile()
         return self.compiled[size]
+
+
+# How a chain of programs is run: each launched by the host, or all as parts of one program that is being traced.
+Linker = Callable[[Program, int], Callable[..., Any]]
+
+
+def launched(program: Program, size: int) -> Callable[..., Any]:
+    return program[size]
+
+
+def inlined(program: Program, size: int) -> Callable[..., Any]:
+    """With the barrier, XLA cannot compute a result twice and round it in two ways, as fusing it into readers would."""
+    return lambda *arguments: jax.lax.optimization_barrier(program.source(size)(*arguments))
 
 
 def compile_all(programs: Sequence[Program]) -> None:

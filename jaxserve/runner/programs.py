@@ -5,21 +5,29 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.plan import Capacity
 from jaxserve.models.base import CausalLM
 from jaxserve.runner import caches, drafting, sampling
 from jaxserve.runner.device import Device
-from jaxserve.runner.forward import Inputs, Setting, ToSample
+from jaxserve.runner.forward import Forwarded, Inputs, Setting, ToSample
 from jaxserve.runner.forward_pass import WITH_POOLS, ForwardPass, Weights
 from jaxserve.runner.placement import Placeholders
-from jaxserve.runner.program import Program
+from jaxserve.runner.program import Linker, Program, inlined
+from jaxserve.runner.sampling import Masks, Stages
+from jaxserve.runner.download import Download, Sampled
 from jaxserve.runner.shapes import SCORING_ROWS, ladders, row_capacity
 from jaxserve.runner.tower_pass import TowerPass
 from jaxserve.runner.upload import ROW_WIDTH, Rows
 from jaxserve.speculation import Speculation, read_speculation
 from pallas_kernels.cpu import compiler_options
+
+# A decode step takes the first of these that covers its requests. Each costs a compilation of the whole model.
+_DECODE_STAGES = Stages(), Stages(adjust=True, keep_few=True, add_noise=True), Stages(*[True] * len(Stages._fields))
+_MOST_DECODE_ROWS = 64  # Beyond this a step lasts long enough to hide the launches of its parts.
+_FREE_TOKENS = 16  # A GPU's products have no smaller tile, so padding up to here costs nothing.
 
 
 class Programs:
@@ -35,7 +43,7 @@ class Programs:
         self._options = None if device.is_gpu else compiler_options(model.dtype)  # for those with matrix products
         self.token_ladder, self.row_ladder = ladders(capacity, model, device.is_gpu)
         setting = Setting(capacity, device.backend, model.split)
-        one_program = device.is_gpu or device.backend.interpreted  # Interpreting rehearses what a GPU would run.
+        one_program, self._capacity, self.staging = device.joins_programs, capacity, shapes.staging
         self.forward = ForwardPass(model, setting, self.token_ladder.sizes, shapes, one_program=one_program)
         embeddings = self.forward.cache.tables.embeddings
         self.tower = TowerPass(tower, setting, embeddings, shapes, self._options) if tower else None
@@ -46,10 +54,85 @@ class Programs:
         self._add_sampling(capacity, model.vocab_size, config.max_logprobs, device.is_gpu)
         self._add_prefix_hits(capacity)
         self._add_drafting(speculation, setting, device.is_gpu)
+        self.decode = {stages: self._decode_program(stages) for stages in _DECODE_STAGES if one_program}
 
     def all(self) -> list[Program]:
         """Those that text needs."""
-        return self.forward.programs + [program for program in vars(self).values() if isinstance(program, Program)]
+        others = [program for program in vars(self).values() if isinstance(program, Program)]
+        return [*self.forward.programs, *self.decode.values(), *others]
+
+    def step_size(self, tokens: int) -> int:
+        ladder = self.token_ladder
+        return ladder.fit(tokens) if tokens <= ladder.sizes[-1] else self._capacity.largest_step
+
+    def decode_size(self, rows: int) -> int:
+        """The tokens in the decode step for that many rows, which has room for all of their drafts."""
+        capacity = self._capacity
+        tokens = min(rows, capacity.max_num_seqs) * (capacity.drafts + 1)
+        return self.token_ladder.fit(min(tokens, capacity.max_num_batched_tokens))
+
+    def decode_for(self, stages: Stages, rows: int, tokens: int) -> Program | None:
+        """The one program for a step of `rows`, padded, unless that would be mostly places for absent drafts."""
+        covering = next((program for own, program in self.decode.items() if own.cover(stages)), None)
+        is_tight = self.decode_size(rows) <= max(2 * self.step_size(tokens), _FREE_TOKENS)
+        return covering if covering and rows in covering.sizes and is_tight else None
+
+    def sample(
+        self,
+        link: Linker,
+        size: int,
+        stages: Stages,
+        masks: Masks,
+        state: drafting.DraftState,
+        weights: Weights,
+        forwarded: Forwarded,
+    ) -> tuple[drafting.DraftState, Sampled]:
+        """All that follows a forward pass, for `size` rows."""
+        raw, rows, positions = link(self.head, size)(weights, forwarded.to_sample)
+        logits = raw if masks.outside_grammar is None else link(self.forbid, size)(raw, masks.outside_grammar)
+        reported = logits
+        if stages.adjust or masks.forced is not None:
+            forced = np.full(len(raw), -1, np.int32) if masks.forced is None else masks.forced
+            logits = link(self.adjust, size)(logits, rows, state.sampler, forced)
+        if masks.banned is not None:
+            logits = link(self.forbid, size)(logits, masks.banned)
+        if stages.keep_few:
+            logits = link(self.keep_few, size)(logits, rows)
+        if stages.keep_top_k:
+            logits = link(self.keep_top_k, size)(logits, rows)
+        if stages.keep_top_p:
+            logits = link(self.keep_top_p, size)(logits, rows)
+        if stages.add_noise:
+            logits = link(self.add_noise, size)(logits, rows, positions)
+        sampler, (tokens, chosen) = link(self.choose, size)(state.sampler, raw, logits, rows)
+        scores = link(self.score, size)(reported, tokens) if stages.score else None
+        state, drafts = state._replace(sampler=sampler), None
+        if forwarded.inputs is not None:
+            propose = link(self.propose, len(forwarded.hidden))
+            state, drafts = propose(state, weights, forwarded.hidden, forwarded.inputs)
+        return state, Sampled(chosen, drafts, scores)
+
+    def _decode_program(self, stages: Stages) -> Program:
+        """A whole step for requests that only decode: one upload, one CUDA graph and one download."""
+        whole = self.forward.whole
+        assert whole is not None
+
+        def decode(state: drafting.DraftState, weights: Weights, packed: jax.Array, size: int) -> Any:
+            cache, forwarded = whole.function(state.cache, weights, state.sampler.upcoming, packed)
+            state, sampled = self.sample(
+                inlined, size, stages, Masks(), state._replace(cache=cache), weights, forwarded
+            )
+            return state, Download.of(sampled)
+
+        return Program(
+            decode,
+            tuple(rows for rows in self.row_ladder.sizes if rows <= _MOST_DECODE_ROWS),
+            lambda rows: (self.state, self._weights, whole.arguments(self.decode_size(rows))[-1]),
+            updates=True,
+            sized=True,
+            options=WITH_POOLS,
+            results_in=self.staging,
+        )
 
     def _hidden(self, count: int) -> Any:
         return self._shapes.array(count, self._hidden_size, dtype=self._dtype)

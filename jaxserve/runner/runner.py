@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxserve.engine.guide import Constraint
 from jaxserve.engine.plan import Admission, Capacity, Encoding, Plan, Result, Scores
+from jaxserve.engine.request import Sampling
+from jaxserve.engine.step import Step
 from jaxserve.models.base import CausalLM
+from jaxserve.runner.download import Download
 from jaxserve.runner.drafting import DraftState
 from jaxserve.runner.forward import Forwarded
 from jaxserve.runner.placement import zeros
+from jaxserve.runner.program import Program, launched
 from jaxserve.runner.programs import Programs
-from jaxserve.runner.sampling import has_few
+from jaxserve.runner.sampling import Masks, Stages
 from jaxserve.runner.shapes import SCORING_ROWS
 from jaxserve.runner.upload import SETTINGS, UploadLayout, settings_record
 
@@ -30,6 +35,7 @@ class _CompileCounter:
 
 
 _compiles = _CompileCounter()
+_IDLE = Step(0).finish([]).plan
 
 
 class DeviceRunner:
@@ -43,6 +49,8 @@ class DeviceRunner:
         self.cache, self._sampler, self._history = zeros(programs.state)
         self._settings = np.zeros(capacity.max_num_seqs, SETTINGS)  # by slot
         self._forwarded: Forwarded | None = None
+        self._decoded: Download | None = None
+        self._uploaded: tuple[bytes, Any] = b"", None
         jax.block_until_ready((self.cache, self._sampler, self._history))  # Running out of memory belongs to start-up.
         self._compiles_at_start = _compiles.count
 
@@ -55,69 +63,81 @@ class DeviceRunner:
             self._admit(admission)
         for encoding in plan.encodings:
             self._encode(encoding)
-        ladder, count = self._programs.token_ladder, len(plan.tokens)
-        size = ladder.fit(count) if count <= ladder.sizes[-1] else self._capacity.largest_step
-        packed = UploadLayout.of(size, self._capacity).pack(plan, self._settings[plan.slots])
-        self.cache, self._forwarded = self._programs.forward(
-            size, self.cache, self._weights, self._sampler.upcoming, packed
-        )
+        programs, settings = self._programs, self._settings[plan.slots]
+        if plan.is_steady and programs.decode:
+            rows = programs.row_ladder.fit(len(plan.slots))
+            if decode := programs.decode_for(Stages.asked_by(settings), rows, len(plan.tokens)):
+                self._decoded = self._decode(decode, rows, plan)
+                return
+        self._forwarded = self._forward(programs.step_size(len(plan.tokens)), plan)
         for slot, snapshot in plan.saves:
             self._copy_state(slot, self._capacity.max_num_seqs + snapshot)
 
     def sample(self, plan: Plan, constraints: Mapping[int, Constraint]) -> Callable[[], Result]:
-        assert self._forwarded is not None
-        forwarded, self._forwarded = self._forwarded, None
-        programs, asked = self._programs, self._settings[plan.slots[plan.samples]]
-        size = programs.row_ladder.fit(len(plan.slots))
-        raw, rows, positions = programs.head[size](self._weights, forwarded.to_sample)
-        logits = raw
-        if any(constraint.allowed is not None for constraint in constraints.values()):
-            logits = programs.forbid[size](logits, self._outside_grammars(constraints, len(raw)))
-        reported = logits
-        forced = {row: each.forced for row, each in constraints.items() if each.forced is not None}
-        if asked["adjusts"].any() or forced:
-            by_row = np.full(len(raw), -1, np.int32)
-            by_row[list(forced)] = list(forced.values())
-            logits = programs.adjust[size](logits, rows, self._sampler, by_row)
-        if bans := {row: each.banned for row, each in constraints.items() if each.banned and row not in forced}:
-            logits = programs.forbid[size](logits, self._banned(bans, len(raw)))
-        if (few := has_few(asked["top_k"])).any():
-            logits = programs.keep_few[size](logits, rows)
-        if asked["top_k"][~few].any():
-            logits = programs.keep_top_k[size](logits, rows)
-        if (asked["top_p"][~few] < 1).any():
-            logits = programs.keep_top_p[size](logits, rows)
-        if asked["temperature"].any():
-            logits = programs.add_noise[size](logits, rows, positions)
-        self._sampler, (tokens, chosen) = programs.choose[size](self._sampler, raw, logits, rows)
-        scores = programs.score[size](reported, tokens) if asked["scores"].any() else None
-        prompt_scores = self._score_prompts(forwarded, plan.to_score)
-        drafts = self._propose(forwarded)
-        for array in jax.tree.leaves((chosen, drafts, scores, prompt_scores)):
+        (forwarded, decoded), self._forwarded, self._decoded = (self._forwarded, self._decoded), None, None
+        if decoded:
+            assert not constraints
+            return decoded.result
+        assert forwarded is not None
+        rows = self._programs.row_ladder.fit(len(plan.slots))
+        stages = Stages.asked_by(self._settings[plan.slots[plan.samples]])
+        masks = Masks.of(constraints, rows * self._width, self.vocab_size)
+        return self._sample(forwarded, rows, stages, masks, plan.to_score)
+
+    def warm_up(self) -> None:
+        """Runs every program at every size, on steps of nothing but padding, beside the full pools.
+
+        Whatever a first launch does then belongs to start-up: loading modules, recording graphs, running out of memory.
+        """
+        programs, capacity = self._programs, self._capacity
+        every_stage, to_score = Stages(*[True] * len(Stages._fields)), np.zeros((1, 2), np.int32)
+        hit = [(0, [])] * len(capacity.pools) * capacity.caches_prefixes
+        self._admit(Admission(0, Sampling(1, presence_penalty=1), 0, [0], [], hit, 0 if capacity.snapshots else None))
+        for _ in range(2):  # XLA runs a program with collectives once before it records the graph.
+            for size in programs.token_ladder.sizes:
+                self._sample(self._forward(size, _IDLE), programs.row_ladder.sizes[0], Stages(), Masks(), to_score)()
+            for rows in programs.row_ladder.sizes:
+                masks = Masks.of({0: Constraint(banned=(0,))}, rows * self._width, self.vocab_size)
+                self._sample(self._forward(programs.step_size(1), _IDLE), rows, every_stage, masks, _IDLE.to_score)()
+            for decode in programs.decode.values():
+                for rows in decode.sizes:
+                    self._decode(decode, rows, _IDLE).result()
+        self._compiles_at_start = _compiles.count
+
+    def _decode(self, program: Program, rows: int, plan: Plan) -> Download:
+        packed = self._upload(self._programs.decode_size(rows), plan)
+        state = DraftState(self.cache, self._sampler, self._history)
+        (self.cache, self._sampler, self._history), download = program[rows](state, self._weights, packed)
+        return download
+
+    def _forward(self, size: int, plan: Plan) -> Forwarded:
+        packed, upcoming = self._upload(size, plan), self._sampler.upcoming
+        self.cache, forwarded = self._programs.forward(size, self.cache, self._weights, upcoming, packed)
+        return forwarded
+
+    def _upload(self, size: int, plan: Plan) -> Any:
+        packed = UploadLayout.of(size, self._capacity).pack(plan, self._settings[plan.slots])
+        if (staging := self._programs.staging) is None:
+            return packed
+        if (content := packed.tobytes()) != self._uploaded[0]:  # Between turns of a page, decode steps are all alike.
+            self._uploaded = content, jax.make_array_from_callback(packed.shape, staging, lambda _: packed)
+        return self._uploaded[1]
+
+    def _sample(
+        self, forwarded: Forwarded, rows: int, stages: Stages, masks: Masks, to_score: np.ndarray
+    ) -> Callable[[], Result]:
+        state = DraftState(self.cache, self._sampler, self._history)
+        state, sampled = self._programs.sample(launched, rows, stages, masks, state, self._weights, forwarded)
+        self.cache, self._sampler, self._history = state
+        prompt_scores = self._score_prompts(forwarded, to_score)
+        for array in jax.tree.leaves((sampled, prompt_scores)):
             array.copy_to_host_async()  # Now, or the copy would queue behind the next forward pass.
 
         def wait() -> Result:
-            download = np.asarray(chosen)
-            return Result(
-                download[:, : self._width],
-                download[:, self._width : -1],
-                download[:, -1],
-                None if drafts is None else np.asarray(drafts),
-                Scores(*map(np.asarray, scores)) if scores else None,
-                Scores(*map(np.concatenate, zip(*jax.device_get(prompt_scores), strict=True)))
-                if prompt_scores
-                else None,
-            )
+            fields = zip(*jax.device_get(prompt_scores), strict=True)
+            return sampled.result(Scores(*map(np.concatenate, fields)) if prompt_scores else None)
 
         return wait
-
-    def _propose(self, forwarded: Forwarded) -> jax.Array | None:
-        if forwarded.inputs is None:
-            return None
-        (self.cache, self._sampler, self._history), drafts = self._programs.propose[len(forwarded.hidden)](
-            DraftState(self.cache, self._sampler, self._history), self._weights, forwarded.hidden, forwarded.inputs
-        )
-        return drafts
 
     def _admit(self, admission: Admission) -> None:
         slot, programs = admission.slot, self._programs
@@ -158,20 +178,6 @@ class DeviceRunner:
             bias[list(sampling.allowed_token_ids)] = 0
         bias[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
         self._sampler, _ = self._programs.install[1](self._sampler, np.int32(slot), seen, bias)
-
-    def _outside_grammars(self, constraints: Mapping[int, Constraint], rows: int) -> np.ndarray:
-        forbidden = np.zeros((rows, -(-self.vocab_size // 8)), np.uint8)
-        for row, constraint in constraints.items():
-            if constraint.allowed is not None:
-                forbidden[row] = ~constraint.allowed[: forbidden.shape[1]]
-        return forbidden
-
-    def _banned(self, bans: Mapping[int, tuple[int, ...]], rows: int) -> np.ndarray:
-        banned = np.zeros((rows, -(-self.vocab_size // 8)), np.uint8)
-        for row, tokens in bans.items():
-            for token in tokens:
-                banned[row, token >> 3] |= 1 << (token & 7)
-        return banned
 
     def _score_prompts(self, forwarded: Forwarded, to_score: np.ndarray) -> list[tuple[jax.Array, ...]]:
         """Only the requested logprobs leave the device, and never a position's logits."""

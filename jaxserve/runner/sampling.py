@@ -1,17 +1,19 @@
 """Sampling, as stages over `[S, V]` float32 logits, in the order in which they apply.
 
-Each stage is a program of its own and leaves alone the rows that do not ask for it. So the host skips the stages
-that no row needs, without a branch on the device (which a GPU would stop for), and a row's result does not depend on
-its neighbours. With drafts, a request has W rows in turn: each is for the token that would follow that many drafts.
+A stage leaves alone the rows that do not ask for it. So the host picks the stages that some row needs, with no branch
+on the device, and a row's result does not depend on its neighbours.
+With drafts, a request has W rows in turn: each is for the token that would follow that many drafts.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxserve.engine.guide import Constraint
 from jaxserve.engine.plan import ON_DEVICE, Capacity, Fault
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.upload import Rows
@@ -20,6 +22,55 @@ from pallas_kernels.cpu import row_argmax
 FEW = 64
 _LARGEST_LOGIT = 1e30  # An extreme penalty must not overflow, even once divided by the lowest temperature.
 _GROUP = 128  # tokens, in the search for the likeliest
+
+
+class Stages(NamedTuple):
+    """Those that run between the head and the argmax, and the scoring after it."""
+
+    adjust: bool = False
+    keep_few: bool = False
+    keep_top_k: bool = False
+    keep_top_p: bool = False
+    add_noise: bool = False
+    score: bool = False
+
+    @classmethod
+    def asked_by(cls, settings: np.ndarray) -> "Stages":
+        """From the SETTINGS records of the rows that sample."""
+        top_k, top_p = settings["top_k"], settings["top_p"]
+        few = has_few(top_k)
+        needs = settings["adjusts"], few, top_k[~few], top_p[~few] < 1, settings["temperature"], settings["scores"]
+        return cls(*(bool(by_row.any()) for by_row in needs))
+
+    def cover(self, others: "Stages") -> bool:
+        return all(own >= theirs for own, theirs in zip(self, others, strict=True))
+
+
+class Masks(NamedTuple):
+    """What the host's constraints say of each row's token. Sets of tokens are [S, V/8]: a bit for each, lowest first."""
+
+    outside_grammar: np.ndarray | None = None
+    forced: np.ndarray | None = None  # [S] a token, or -1
+    banned: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, constraints: Mapping[int, Constraint], rows: int, vocab_size: int) -> "Masks":
+        def new_set() -> np.ndarray:
+            return np.zeros((rows, -(-vocab_size // 8)), np.uint8)
+
+        outside = forced = banned = None
+        for row, constraint in constraints.items():
+            if constraint.allowed is not None:
+                outside = new_set() if outside is None else outside
+                outside[row] = ~constraint.allowed[: outside.shape[1]]
+            if constraint.forced is not None:
+                forced = np.full(rows, -1, np.int32) if forced is None else forced
+                forced[row] = constraint.forced
+            elif constraint.banned:
+                banned = new_set() if banned is None else banned
+                for token in constraint.banned:
+                    banned[row, token >> 3] |= 1 << (token & 7)
+        return cls(outside, forced, banned)
 
 
 class SamplerState(NamedTuple):
@@ -39,7 +90,6 @@ def install(state: SamplerState, slot: jax.Array, seen: jax.Array, bias: jax.Arr
 
 
 def forbid(logits: jax.Array, forbidden: jax.Array) -> jax.Array:
-    """`forbidden` is [S, V/8]: a bit for each token, lowest first."""
     return jnp.where(jnp.unpackbits(forbidden, axis=1, count=logits.shape[1], bitorder="little") != 0, -jnp.inf, logits)
 
 
@@ -189,4 +239,5 @@ def _threshold(keys: jax.Array, mass: jax.Array, wanted: jax.Array, bits_per_pas
         held = jnp.where(keys[:, None, :] >= candidates[:, :, None], mass[:, None, :], 0).sum(axis=2)
         return jnp.where(held >= wanted, candidates, found).max(axis=1, keepdims=True)
 
-    return jax.lax.fori_loop(0, 32 // bits_per_pass, refine, jnp.zeros((len(keys), 1), jnp.uint32))
+    start = jnp.zeros((len(keys), 1), jnp.uint32)
+    return jax.lax.fori_loop(0, 32 // bits_per_pass, refine, start, unroll=bits_per_pass > 1)  # A loop splits a graph.

@@ -81,7 +81,7 @@ class UploadLayout:
         tokens[: len(plan.tokens)] = plan.tokens
         live = rows.reshape(-1, ROW_WIDTH)[: len(plan.slots)]
         live.T[: len(_PLAN_COLUMNS)] = plan.slots, plan.starts, plan.counts, plan.drafts, plan.next_tokens
-        live[:, len(_PLAN_COLUMNS) :] = settings.view(np.int32).reshape(len(settings), -1)
+        live[:, len(_PLAN_COLUMNS) :] = settings.view(np.int32).reshape(-1, SETTINGS.itemsize // 4)
         new_pages[: plan.new_pages.size] = plan.new_pages.reshape(-1)
         new_pages[plan.new_pages.size :] = -1  # of no pool
         for start, described in plan.image_tokens:

@@ -2,9 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
-
-from flax import nnx
 
 from jaxserve.checkpoints.hub import Checkpoint, find_checkpoint
 from jaxserve.config import EngineConfig
@@ -13,16 +10,13 @@ from jaxserve.engine.plan import Capacity
 from jaxserve.engine.request import ONLY_TEXT
 from jaxserve.errors import StartupError
 from jaxserve.gpus import GPUS, Gpu
-from jaxserve.layers.linear import Embedding
-from jaxserve.layers.moe import Experts
-from jaxserve.layers.weight import Weight, part_shape, value
 from jaxserve.models.base import CausalLM
-from jaxserve.models.calls import RouteCall, calls_of
 from jaxserve.models.loading import weight_bytes
-from jaxserve.runner.device import Device, choose_backend, rounded_budget
+from jaxserve.runner.device import Device, choose_backend, outside_allocator, rounded_budget
 from jaxserve.runner.hosts import Hosts
 from jaxserve.runner.sizing import (
     DoesNotFitError,
+    bytes_per_token,
     fit_model,
     gib,
     image_bytes,
@@ -90,7 +84,7 @@ def plan_deployment(config: EngineConfig, gpu: str, memory_gib: float | None = N
     model, card = foresee_model(config, checkpoint), _card(gpu, memory_gib)
     device = describe_gpu(config, gpu, memory_gib)
     without_drafts = describe_model(dataclasses.replace(config, speculative_config={}), model_config)
-    bound = round(card.gigabytes_per_second * 1e9 / _bytes_per_token(without_drafts))
+    bound = round(card.gigabytes_per_second * 1e9 / bytes_per_token(without_drafts))
     fitting = Deployment(gpu, card.gib, model.split.devices, True, None, bound, device.memory, weight_bytes(model))
     try:
         model, capacity = fit_model(config, model, device)
@@ -113,8 +107,9 @@ def plan_deployment(config: EngineConfig, gpu: str, memory_gib: float | None = N
 def describe_gpu(config: EngineConfig, gpu: str, memory_gib: float | None = None) -> Device:
     """As `open_devices` would find it, with nothing else running there."""
     card = _card(gpu, memory_gib)
-    memory = rounded_budget(card.memory * config.gpu_memory_utilization)
-    return Device(f"the {card.name}", True, memory, choose_backend(config.kernels, card.name, card.capability))
+    memory = rounded_budget(card.memory * config.gpu_memory_utilization - outside_allocator(config))
+    backend = choose_backend(config.kernels, card.name, card.capability)
+    return Device(f"the {card.name}", True, memory, backend, card.gigabytes_per_second * 1e9)
 
 
 def _card(gpu: str, memory_gib: float | None) -> Gpu:
@@ -149,20 +144,3 @@ def _full_length_requests(capacity: Capacity) -> int:
     length, run = capacity.max_model_len, 1 + 2 * capacity.drafts
     fitting = (pool.num_pages // pages_at_peak(length, pool.window, run, capacity.page_size) for pool in capacity.pools)
     return min(capacity.max_num_seqs, *fitting)
-
-
-def _bytes_per_token(model: CausalLM) -> float:
-    """What a device must move to decode one token with a short context: the weights that it uses, and its state."""
-    head, unread = model.model.embed_tokens if model.lm_head is None else model.lm_head, 0.0
-    chosen = [call.top_k / call.experts for call in calls_of(model, 16, 16) if isinstance(call, RouteCall)]
-    for _, module in nnx.iter_graph(model):
-        if isinstance(module, Embedding) and module is not head:
-            unread += _part_bytes(module, model)
-        elif isinstance(module, Experts):
-            unread += _part_bytes(module, model) * (1 - min(chosen))
-    return weight_bytes(model) - unread + 2 * state_bytes_per_slot(model)
-
-
-def _part_bytes(module: nnx.Module, model: CausalLM) -> int:
-    weights = (node for _, node in nnx.iter_graph(module) if isinstance(node, Weight))
-    return sum(math.prod(part_shape(weight, model.split)) * value(weight).dtype.itemsize for weight in weights)

@@ -102,7 +102,7 @@ class Engine:
         }
 
     def _commit(self, rows: list[Row], result: Result) -> list[Update]:
-        updates = []
+        updates: list[Update] = []
         tokens, faults, accepted = result.tokens.tolist(), result.faults.tolist(), result.accepted.tolist()
         drafts = None if result.drafts is None else result.drafts.tolist()
         for at, row in enumerate(rows):
@@ -122,7 +122,10 @@ class Engine:
                 continue
             if update.finish_reason:
                 self.abort(sequence.id)
-            updates.append(update)
+            if updates and updates[-1].request_id == sequence.id:  # A burst's tokens go out together.
+                updates[-1].extend(update)
+            else:
+                updates.append(update)
         return updates
 
     @staticmethod

@@ -49,6 +49,7 @@ class Capacity:
     drafts: int = 0  # the most that a row verifies
     lookahead: int = 0  # positions beyond a row's last that drafting writes to
     images: ImageLayout | None = None
+    burst: int = 1  # the steps that one launch runs for a request that decodes alone
 
     @property
     def largest_step(self) -> int:
@@ -96,6 +97,7 @@ class Plan:
     image_tokens: list[tuple[int, np.ndarray]]  # for rows with images: an index into `tokens`, and [count, 5] from it
     # Whether every row only decodes, free of constraints, so that nothing comes between `forward` and `sample`.
     is_steady: bool = False
+    repeats: int = 1  # In a burst the one row runs this many times, and the result has a row for each.
 
     @property
     def samples(self) -> np.ndarray:

@@ -75,7 +75,7 @@ class TokenScore:
 
 
 class Update(msgspec.Struct, omit_defaults=True):
-    """What one step added to a request: several tokens, when drafts were accepted."""
+    """What one step added to a request: several tokens, when drafts were accepted or it was a burst."""
 
     request_id: int
     token_ids: list[int]
@@ -86,6 +86,12 @@ class Update(msgspec.Struct, omit_defaults=True):
     error_param: str | None = None  # set if the request itself was at fault
     cached_tokens: int | None = None  # of the prompt; this and the next are in the first update only
     queued_seconds: float | None = None
+
+    def extend(self, later: "Update") -> None:
+        self.token_ids += later.token_ids
+        if self.scores is not None:
+            self.scores += later.scores or ()
+        self.finish_reason, self.error, self.error_param = later.finish_reason, later.error, later.error_param
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,15 +72,18 @@ class Scheduler:
         # Drafts leave half of what is spare to prompts, and a prompt leaves each stream after it its share.
         has_prompts = streams < len(self.running) or bool(self.waiting and self.free_slots)
         share = 1 + min(self.capacity.drafts, max(step.budget - streams, 0) // (1 + has_prompts) // max(streams, 1))
+        burst = self.capacity.burst if len(self.running) == 1 and not self.waiting else 1
         for sequence in self.running:  # Preemption shortens the list from its end.
             if sequence.decoding:
                 streams -= 1
                 # An n-gram is seldom found right after none was, and a place for drafts costs as much empty as full.
                 count = min(sequence.unplanned, 1 if sequence.drafts == [] else share, step.budget)
-                has_room = sequence.computed + count <= sequence.paged  # Most steps turn no page.
-                if count > 0 and (has_room or self._make_room(sequence, count, step)):
+                bursts = burst > 1 and count * burst <= sequence.unplanned and not sequence.is_constrained
+                repeats = burst if bursts else 1
+                has_room = sequence.computed + count * repeats <= sequence.paged  # Most steps turn no page.
+                if count > 0 and (has_room or self._make_room(sequence, count * repeats, step)):
                     self._describe_images(sequence, count, step)
-                    step.add_stream(sequence, count)
+                    step.add_stream(sequence, count, repeats)
             else:
                 count = min(self._next_chunk(sequence), max(step.budget - streams * share, 1), step.budget)
                 count = self._fit_images(sequence, sequence.computed, count, step, reserved=streams * share)

@@ -28,7 +28,7 @@ class Step:
         self._columns: list[int] = []  # five for each row
         self._tokens: list[int] = []
         self._to_score: list[tuple[int, int]] = []
-        self._is_steady = True
+        self._is_steady, self._repeats = True, 1
 
     @property
     def size(self) -> int:
@@ -51,18 +51,19 @@ class Step:
         sequence.computed, sequence.decoding = end, samples
         sequence.in_flight += samples
 
-    def add_stream(self, sequence: Sequence, count: int) -> None:
+    def add_stream(self, sequence: Sequence, count: int, repeats: int) -> None:
         """A row of tokens that the device holds: the last that it sampled, then drafts."""
         assert sequence.slot is not None
-        self.rows.append(Row(sequence, True, count - 1))
+        self.rows += [Row(sequence, True, count - 1)] * repeats
+        self._repeats = repeats
         self._columns += sequence.slot, ON_DEVICE, count, count - 1, ON_DEVICE
         self._tokens += [ON_DEVICE] * count
         if sequence.is_constrained:
             self._is_steady = False
         self.budget -= count
-        sequence.computed += count
-        sequence.in_flight += 1
-        sequence.unverified += count - 1
+        sequence.computed += count * repeats
+        sequence.in_flight += repeats
+        sequence.unverified += (count - 1) * repeats
 
     def finish(self, saves: list[tuple[int, int]]) -> "Step":
         slots, starts, counts, drafts, next_tokens = np.array(self._columns, np.int32).reshape(-1, 5).T
@@ -80,5 +81,6 @@ class Step:
             encodings=self.encodings,
             image_tokens=self.image_tokens,
             is_steady=self._is_steady,
+            repeats=self._repeats,
         )
         return self

@@ -1,5 +1,6 @@
 """Starts JAX on the right devices, or says why it cannot."""
 
+import ctypes
 import dataclasses
 import functools
 import importlib.metadata
@@ -8,7 +9,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import psutil
@@ -18,6 +19,7 @@ from jax._src.lib import xla_client
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError, one_line
 from jaxserve.layers.split import MESH_AXIS
+from jaxserve.runner.compile_cache import keep_compiled_programs
 from jaxserve.runner.hosts import Hosts
 from pallas_kernels.backend import Backend, Name
 
@@ -27,6 +29,10 @@ _DEVICE_FILES = Path("/dev")
 _DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# What a GPU holds outside JAX's allocator. These are estimates, since the allocator's share is fixed before any exists.
+_CONTEXT_BYTES = 1 << 30  # the CUDA context, modules and graphs
+_NCCL_BYTES = 1 << 30
+_MEMORY_KHZ, _BUS_BITS = 36, 37  # of CUdevice_attribute
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Device:
     is_gpu: bool
     memory: int  # bytes that weights, workspace and caches may take together
     backend: Backend
+    bandwidth: float | None = None  # a GPU's peak, in bytes a second
 
     @property
     def joins_programs(self) -> bool:
@@ -51,17 +58,56 @@ def open_devices(config: EngineConfig, hosts: Hosts) -> tuple[Device, jax.shardi
         if xla_bridge.backends_are_initialized():
             raise StartupError("--nnodes cannot apply, because JAX has already started in this process.")
         hosts.meet(per_host)
-    device = _start_jax(config.gpu_memory_utilization)
+    card = None if jax.config.jax_platforms == "cpu" else _first_card()
+    if card and not xla_bridge.backends_are_initialized():  # JAX takes its share of a GPU once, as it starts.
+        os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)
+        os.environ[_MEMORY_FRACTION] = str(_allocator_share(config, card.memory))
+    device = _start_jax()
     is_gpu = device.platform == "gpu"
     mesh = jax.sharding.Mesh(_take_devices(config.tensor_parallel_size, is_gpu, hosts.count), (MESH_AXIS,))
     if is_gpu:
-        memory = min(_gpu_memory(each, config.gpu_memory_utilization) for each in mesh.local_devices)
+        memory = min(_gpu_memory(each, config) for each in mesh.local_devices)
         if 0 < _driver_series() < 545:
             logger.warning("With a driver before 545, XLA launches a step in many pieces, not as one CUDA graph.")
     else:
         memory = host_memory() // per_host
-    _keep_compiled_programs()
-    return Device(device.device_kind, is_gpu, min(hosts.gather(memory)), _backend(config.kernels, device)), mesh
+    keep_compiled_programs()
+    backend, bandwidth = _backend(config.kernels, device), card.bandwidth if card and is_gpu else None
+    return Device(device.device_kind, is_gpu, min(hosts.gather(memory)), backend, bandwidth), mesh
+
+
+def outside_allocator(config: EngineConfig) -> int:
+    """These bytes count inside `--gpu-memory-utilization` too, so that two servers at 0.5 share a card."""
+    return _CONTEXT_BYTES + _NCCL_BYTES * (config.tensor_parallel_size > 1)
+
+
+def _allocator_share(config: EngineConfig, memory: float) -> float:
+    share = config.gpu_memory_utilization - outside_allocator(config) / memory
+    if share <= 0:
+        raise StartupError(
+            f"--gpu-memory-utilization {config.gpu_memory_utilization:g} leaves nothing for the model: "
+            f"CUDA itself takes about {outside_allocator(config) >> 30} GiB."
+        )
+    return share
+
+
+class _Card(NamedTuple):
+    memory: int
+    bandwidth: float
+
+
+def _first_card() -> _Card | None:
+    """From the driver, since JAX can say nothing before it has taken its share. Where that fails, JAX says why."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    memory, khz, bits = ctypes.c_size_t(), ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), 0):
+        return None
+    driver.cuDeviceGetAttribute(ctypes.byref(khz), _MEMORY_KHZ, 0)
+    driver.cuDeviceGetAttribute(ctypes.byref(bits), _BUS_BITS, 0)
+    return _Card(memory.value, 2 * 1e3 * khz.value * bits.value / 8)
 
 
 def _take_devices(count: int, is_gpu: bool, hosts: int) -> list[jax.Device]:
@@ -87,10 +133,7 @@ def cpu_devices(count: int) -> list[jax.Device]:
     return client.devices()
 
 
-def _start_jax(memory_utilization: float) -> jax.Device:
-    if not xla_bridge.backends_are_initialized():  # JAX takes its share of a GPU once, as it starts.
-        os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)
-        os.environ[_MEMORY_FRACTION] = str(memory_utilization)
+def _start_jax() -> jax.Device:
     expects_gpu = jax.config.jax_platforms != "cpu" and _has_nvidia_device()
     jax_logger = logging.getLogger(xla_bridge.__name__)
     complaints: list[str] = []
@@ -170,21 +213,22 @@ def _installed(*packages: str) -> bool:
     return any(any(importlib.metadata.distributions(name=package)) for package in packages)
 
 
-def _gpu_memory(device: jax.Device, utilization: float) -> int:
-    stats = device.memory_stats() or {}
+def _gpu_memory(device: jax.Device, config: EngineConfig) -> int:
+    stats, utilization = device.memory_stats() or {}, config.gpu_memory_utilization
     if "bytes_limit" not in stats:
         raise StartupError("JAX does not report this GPU's memory. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
+    limit = stats["bytes_limit"]
     share = float(os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(_MEMORY_FRACTION, 0.75))
-    if utilization > share:
-        problem = f"JAX has already started with {share:g} of the GPU's memory"
+    wanted = _allocator_share(config, limit / share)
+    if wanted > share + 1e-3:  # The limit is rounded.
+        problem = f"JAX has already started with {share:.2g} of the GPU's memory"
         if utilization != EngineConfig.gpu_memory_utilization:
             raise StartupError(
                 f"gpu_memory_utilization={utilization:g} cannot apply, because {problem}. "
                 f"Lower it, or set {_MEMORY_FRACTION}={utilization:g} before JAX starts."
             )
         logger.warning("%s, so the engine keeps within that.", problem)
-    limit = stats["bytes_limit"]
-    return rounded_budget(min(limit * utilization / share, limit - stats["bytes_in_use"]))
+    return rounded_budget(min(limit * wanted / share, limit - stats["bytes_in_use"]))
 
 
 def rounded_budget(size: float) -> int:
@@ -231,10 +275,3 @@ def _backend(kernels: Name | Literal["auto"], device: jax.Device) -> Backend:
             'In the jaxserve checkout, run `pip install ".[interpret]"`, or use --kernels xla.'
         ) from None
     return backend
-
-
-def _keep_compiled_programs() -> None:
-    if not jax.config.jax_compilation_cache_dir:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxserve" / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # The small programs add up.

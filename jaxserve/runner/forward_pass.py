@@ -15,7 +15,7 @@ from jaxserve.models.base import CausalLM
 from jaxserve.runner import forward
 from jaxserve.runner.caches import CacheState, SlotTables
 from jaxserve.runner.forward import Begun, Forwarded, Setting
-from jaxserve.runner.placement import Placeholders
+from jaxserve.runner.placement import Placeholders, small_zeros
 from jaxserve.runner.program import Program
 from jaxserve.runner.upload import UploadLayout
 from pallas_kernels.cpu import compiler_options
@@ -40,9 +40,11 @@ class ForwardPass:
         each_layout = (UploadLayout.of(size, capacity) for size in (*sizes, capacity.largest_step))
         layouts, on_cpu = {layout.size: layout for layout in each_layout}, compiler_options(model.dtype)
 
+        def upload(size: int) -> Any:
+            return shapes.upload(UploadLayout.of(size, capacity).size)
+
         def inputs(size: int) -> tuple[Any, Any]:
-            upcoming = shapes.array(capacity.max_num_seqs, capacity.drafts + 1)
-            return upcoming, shapes.upload(UploadLayout.of(size, capacity).size)
+            return shapes.array(capacity.max_num_seqs, capacity.drafts + 1), upload(size)
 
         @jax.jit
         def begin(
@@ -71,7 +73,7 @@ class ForwardPass:
 
             return Program(layer, sizes, arguments, updates=True, options=on_cpu)
 
-        self.begun = begun
+        self.begun, self.upload = begun, upload
         self._begin = Program(begin, sizes, lambda n: (cache.tables, weights, *inputs(n)), updates=True, options=on_cpu)
         self._end = Program(end, sizes, lambda n: (weights, begun(n)))
         self._layers: list[tuple[Program, list[int], int]] = []  # each with the places of its weights and its pool
@@ -83,9 +85,13 @@ class ForwardPass:
             self._layers.append((program, [place[id(leaf)] for leaf in leaves], at))
 
         def forward_pass(*arguments: Any) -> tuple[CacheState, Forwarded]:
-            return self._run(lambda program: program.function, *arguments)
+            return self.inlined(*arguments[:-1])
 
-        whole = Program(forward_pass, sizes, lambda n: (cache, weights, *inputs(n)), updates=True, options=WITH_POOLS)
+        def whole_arguments(size: int) -> tuple[Any, ...]:
+            return cache, weights, *inputs(size), shapes.copied(self._end.trace(size).out_info)
+
+        whole = Program(forward_pass, sizes, whole_arguments, updates=True, recycles=True, options=WITH_POOLS)
+        self._results: dict[int, Forwarded] = {}  # the last of each size
         self.whole = whole if one_program else None
         parts = dict.fromkeys([self._begin, *(program for program, *_ in self._layers), self._end])
         self.programs = [self.whole] if self.whole else list(parts)
@@ -93,9 +99,16 @@ class ForwardPass:
     def __call__(
         self, size: int, cache: CacheState, weights: Weights, upcoming: jax.Array, packed: Any
     ) -> tuple[CacheState, Forwarded]:
-        if self.whole:
-            return self.whole[size](cache, weights, upcoming, packed)
-        return self._run(lambda program: program[size], cache, weights, upcoming, packed)
+        """What it returns is valid until the next call."""
+        if not self.whole:
+            return self._run(lambda program: program[size], cache, weights, upcoming, packed)
+        earlier = self._results.pop(size, None) or small_zeros(self.whole.arguments(size)[-1])
+        cache, self._results[size] = self.whole[size](cache, weights, upcoming, packed, earlier)
+        return cache, self._results[size]
+
+    def inlined(self, *arguments: Any) -> tuple[CacheState, Forwarded]:
+        """As a part of a program that is being traced."""
+        return self._run(lambda program: program.function, *arguments)
 
     def _run(
         self,

@@ -1,10 +1,12 @@
 """Arrays that have a shape and a place on the mesh, but no data yet. The mesh may be of GPUs that are not here."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxserve.layers.split import Dim, Split
 from jaxserve.layers.weight import Weight, dims_of, value
@@ -20,7 +22,7 @@ class Placeholders:
     def array(self, *dims: Dim, dtype: Any = jnp.int32) -> Any:
         return self._placed(self.split.joined_shape(self.split.shape(dims), dims), dtype, dims)
 
-    @property
+    @functools.cached_property
     def staging(self) -> jax.NamedSharding | None:
         """On a GPU, where a step's upload and download lie: in host memory, which the program itself copies.
 
@@ -29,8 +31,12 @@ class Placeholders:
         is_gpu = self.mesh.devices.flat[0].platform == "gpu"
         return jax.NamedSharding(self.mesh, jax.P(), memory_kind=PINNED) if is_gpu else None
 
-    def upload(self, size: int) -> Any:
-        return jax.ShapeDtypeStruct((size,), jnp.int32, sharding=self.staging) if self.staging else self.array(size)
+    def upload(self, *shape: int, dtype: Any = jnp.int32) -> Any:
+        """An argument that `stage` makes of a NumPy array."""
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self.staging or jax.NamedSharding(self.mesh, jax.P()))
+
+    def stage(self, array: np.ndarray) -> Any:
+        return _placed_on(self.staging, array) if self.staging else array
 
     def copied(self, tree: Any) -> Any:
         """Like `tree`, with all of each array on every device."""
@@ -53,3 +59,13 @@ def zeros(placeholders: Any) -> Any:
         return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=leaf.sharding)(leaf.shape, leaf.dtype)
 
     return jax.tree.map(fill, placeholders)
+
+
+def small_zeros(placeholders: Any) -> Any:
+    """From the host, which spares a compilation for each shape."""
+    return jax.tree.map(lambda leaf: _placed_on(leaf.sharding, np.zeros(leaf.shape, leaf.dtype)), placeholders)
+
+
+def _placed_on(sharding: jax.NamedSharding, array: np.ndarray) -> jax.Array:
+    """Unlike `jax.device_put`, this does not make several hosts compare their arrays."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: np.asarray(array[index]))

@@ -25,6 +25,7 @@ class Program:
     sizes: tuple[int, ...]
     arguments: Callable[[int], tuple[Any, ...]]  # their placeholders at a size
     updates: bool = False
+    recycles: bool = False  # The last argument is an earlier result, whose buffers are donated to the new one.
     sized: bool = False  # The function takes `size` as a keyword.
     options: dict[str, Any] | None = None  # for the compiler
     results_in: jax.NamedSharding | None = None  # where whatever else it returns goes, if not to the devices
@@ -53,8 +54,14 @@ class Program:
         def program(*given: Any) -> Any:
             return function(*jax.tree.map(fetched, given, shardings))
 
-        donated = (0,) if self.updates else ()
-        jitted = jax.jit(program, donate_argnums=donated, out_shardings=results, compiler_options=self.options)
+        donated = (0,) * self.updates + (len(arguments) - 1,) * self.recycles
+        jitted = jax.jit(
+            program,
+            donate_argnums=donated,
+            keep_unused=self.recycles,
+            out_shardings=results,
+            compiler_options=self.options,
+        )
         return jitted.trace(*arguments)
 
     def lower(self, size: int) -> jax.stages.Lowered:

@@ -12,22 +12,18 @@ from jaxserve.engine.plan import Capacity
 from jaxserve.models.base import CausalLM
 from jaxserve.runner import caches, drafting, sampling
 from jaxserve.runner.device import Device
+from jaxserve.runner.download import Sampled
 from jaxserve.runner.forward import Forwarded, Inputs, Setting, ToSample
 from jaxserve.runner.forward_pass import WITH_POOLS, ForwardPass, Weights
+from jaxserve.runner.joined import MOST_ROWS, Joined
 from jaxserve.runner.placement import Placeholders
-from jaxserve.runner.program import Linker, Program, inlined
+from jaxserve.runner.program import Linker, Program
 from jaxserve.runner.sampling import Masks, Stages
-from jaxserve.runner.download import Download, Sampled
 from jaxserve.runner.shapes import SCORING_ROWS, ladders, row_capacity
 from jaxserve.runner.tower_pass import TowerPass
 from jaxserve.runner.upload import ROW_WIDTH, Rows
 from jaxserve.speculation import Speculation, read_speculation
 from pallas_kernels.cpu import compiler_options
-
-# A decode step takes the first of these that covers its requests. Each costs a compilation of the whole model.
-_DECODE_STAGES = Stages(), Stages(adjust=True, keep_few=True, add_noise=True), Stages(*[True] * len(Stages._fields))
-_MOST_DECODE_ROWS = 64  # Beyond this a step lasts long enough to hide the launches of its parts.
-_FREE_TOKENS = 16  # A GPU's products have no smaller tile, so padding up to here costs nothing.
 
 
 class Programs:
@@ -38,12 +34,12 @@ class Programs:
     ) -> None:
         shapes, speculation = Placeholders(mesh, model.split), read_speculation(config.speculative_config)
         tower, model = model.tower, model.without_tower()
-        self._shapes, self._weights, self._structure = shapes, shapes.weights(model), jax.tree.structure(model)
+        self.shapes, self.weights, self._structure = shapes, shapes.weights(model), jax.tree.structure(model)
         self._hidden_size, self._dtype = model.hidden_size, model.dtype
         self._options = None if device.is_gpu else compiler_options(model.dtype)  # for those with matrix products
         self.token_ladder, self.row_ladder = ladders(capacity, model, device.is_gpu)
         setting = Setting(capacity, device.backend, model.split)
-        one_program, self._capacity, self.staging = device.joins_programs, capacity, shapes.staging
+        one_program, self._capacity, self.vocab_size = device.joins_programs, capacity, model.vocab_size
         self.forward = ForwardPass(model, setting, self.token_ladder.sizes, shapes, one_program=one_program)
         embeddings = self.forward.cache.tables.embeddings
         self.tower = TowerPass(tower, setting, embeddings, shapes, self._options) if tower else None
@@ -51,31 +47,20 @@ class Programs:
         wants_history = speculation is not None and speculation.method == "ngram"
         history = shapes.array(capacity.max_num_seqs, capacity.max_model_len) if wants_history else None
         self.state = drafting.DraftState(self.forward.cache, sampler, history)
-        self._add_sampling(capacity, model.vocab_size, config.max_logprobs, device.is_gpu)
+        self._add_sampling(capacity, model.vocab_size, config.max_logprobs, device)
         self._add_prefix_hits(capacity)
         self._add_drafting(speculation, setting, device.is_gpu)
-        self.decode = {stages: self._decode_program(stages) for stages in _DECODE_STAGES if one_program}
+        self.joined = Joined(self, capacity, shapes) if one_program else None
 
     def all(self) -> list[Program]:
         """Those that text needs."""
         others = [program for program in vars(self).values() if isinstance(program, Program)]
-        return [*self.forward.programs, *self.decode.values(), *others]
+        joined = [*self.joined.decode.values(), *self.joined.sample.values()] if self.joined else []
+        return [*self.forward.programs, *joined, *others]
 
     def step_size(self, tokens: int) -> int:
         ladder = self.token_ladder
         return ladder.fit(tokens) if tokens <= ladder.sizes[-1] else self._capacity.largest_step
-
-    def decode_size(self, rows: int) -> int:
-        """The tokens in the decode step for that many rows, which has room for all of their drafts."""
-        capacity = self._capacity
-        tokens = min(rows, capacity.max_num_seqs) * (capacity.drafts + 1)
-        return self.token_ladder.fit(min(tokens, capacity.max_num_batched_tokens))
-
-    def decode_for(self, stages: Stages, rows: int, tokens: int) -> Program | None:
-        """The one program for a step of `rows`, padded, unless that would be mostly places for absent drafts."""
-        covering = next((program for own, program in self.decode.items() if own.cover(stages)), None)
-        is_tight = self.decode_size(rows) <= max(2 * self.step_size(tokens), _FREE_TOKENS)
-        return covering if covering and rows in covering.sizes and is_tight else None
 
     def sample(
         self,
@@ -83,17 +68,17 @@ class Programs:
         size: int,
         stages: Stages,
         masks: Masks,
-        state: drafting.DraftState,
+        state: sampling.SamplerState,
         weights: Weights,
-        forwarded: Forwarded,
-    ) -> tuple[drafting.DraftState, Sampled]:
-        """All that follows a forward pass, for `size` rows."""
-        raw, rows, positions = link(self.head, size)(weights, forwarded.to_sample)
+        to_sample: ToSample,
+    ) -> tuple[sampling.SamplerState, Sampled]:
+        """From the head to the tokens, for `size` rows."""
+        raw, rows, positions = link(self.head, size)(weights, to_sample)
         logits = raw if masks.outside_grammar is None else link(self.forbid, size)(raw, masks.outside_grammar)
         reported = logits
         if stages.adjust or masks.forced is not None:
             forced = np.full(len(raw), -1, np.int32) if masks.forced is None else masks.forced
-            logits = link(self.adjust, size)(logits, rows, state.sampler, forced)
+            logits = link(self.adjust, size)(logits, rows, state, forced)
         if masks.banned is not None:
             logits = link(self.forbid, size)(logits, masks.banned)
         if stages.keep_few:
@@ -104,44 +89,25 @@ class Programs:
             logits = link(self.keep_top_p, size)(logits, rows)
         if stages.add_noise:
             logits = link(self.add_noise, size)(logits, rows, positions)
-        sampler, (tokens, chosen) = link(self.choose, size)(state.sampler, raw, logits, rows)
-        scores = link(self.score, size)(reported, tokens) if stages.score else None
-        state, drafts = state._replace(sampler=sampler), None
-        if forwarded.inputs is not None:
-            propose = link(self.propose, len(forwarded.hidden))
-            state, drafts = propose(state, weights, forwarded.hidden, forwarded.inputs)
-        return state, Sampled(chosen, drafts, scores)
+        state, (tokens, chosen) = link(self.choose, size)(state, raw, logits, rows)
+        return state, Sampled(chosen, link(self.score, size)(reported, tokens) if stages.score else None)
 
-    def _decode_program(self, stages: Stages) -> Program:
-        """A whole step for requests that only decode: one upload, one CUDA graph and one download."""
-        whole = self.forward.whole
-        assert whole is not None
-
-        def decode(state: drafting.DraftState, weights: Weights, packed: jax.Array, size: int) -> Any:
-            cache, forwarded = whole.function(state.cache, weights, state.sampler.upcoming, packed)
-            state, sampled = self.sample(
-                inlined, size, stages, Masks(), state._replace(cache=cache), weights, forwarded
-            )
-            return state, Download.of(sampled)
-
-        return Program(
-            decode,
-            tuple(rows for rows in self.row_ladder.sizes if rows <= _MOST_DECODE_ROWS),
-            lambda rows: (self.state, self._weights, whole.arguments(self.decode_size(rows))[-1]),
-            updates=True,
-            sized=True,
-            options=WITH_POOLS,
-            results_in=self.staging,
-        )
+    def draft(
+        self, link: Linker, state: drafting.DraftState, weights: Weights, forwarded: Forwarded
+    ) -> tuple[drafting.DraftState, jax.Array | None]:
+        if forwarded.inputs is None:
+            return state, None
+        return link(self.propose, len(forwarded.hidden))(state, weights, forwarded.hidden, forwarded.inputs)
 
     def _hidden(self, count: int) -> Any:
-        return self._shapes.array(count, self._hidden_size, dtype=self._dtype)
+        return self.shapes.array(count, self._hidden_size, dtype=self._dtype)
 
-    def _add_sampling(self, capacity: Capacity, vocab: int, max_logprobs: int, is_gpu: bool) -> None:
+    def _add_sampling(self, capacity: Capacity, vocab: int, max_logprobs: int, device: Device) -> None:
         """Each stage has W entries for each of its `n` rows."""
-        array, sampler, structure, width = self._shapes.array, self.state.sampler, self._structure, capacity.drafts + 1
-        by_rows, most_rows = self.row_ladder.sizes, row_capacity(capacity.max_num_seqs)
-        bits_per_pass = 4 if is_gpu else 1  # A GPU's passes are bound by memory, a CPU's by arithmetic.
+        array, sampler, structure, width = self.shapes.array, self.state.sampler, self._structure, capacity.drafts + 1
+        by_rows = tuple(rows for rows in self.row_ladder.sizes if rows > MOST_ROWS or not device.joins_programs)
+        with_scoring, most_rows = tuple(sorted({*by_rows, SCORING_ROWS})), row_capacity(capacity.max_num_seqs)
+        bits_per_pass = 4 if device.is_gpu else 1  # A GPU's passes are bound by memory, a CPU's by arithmetic.
 
         def ints(n: int) -> Any:
             return array(n * width)
@@ -164,12 +130,12 @@ class Programs:
 
         to_sample = ToSample(self._hidden(most_rows * width), rows(most_rows), ints(most_rows))
         # The stages do without these options, which would sum a vocabulary less exactly.
-        self.head = Program(head, by_rows, lambda _: (self._weights, to_sample), sized=True, options=self._options)
+        self.head = Program(head, with_scoring, lambda _: (self.weights, to_sample), sized=True, options=self._options)
         self.pick_for_scoring = Program(
             pick_for_scoring, self.token_ladder.sizes, lambda n: (self._hidden(n), ints(SCORING_ROWS))
         )
-        tables = array(vocab), array(vocab, dtype=jnp.float32)
-        self.install = Program(sampling.install, (1,), lambda _: (sampler, array(), *tables), updates=True)
+        uploads = self.shapes.upload(), self.shapes.upload(vocab), self.shapes.upload(vocab, dtype=jnp.float32)
+        self.install = Program(sampling.install, (1,), lambda _: (sampler, *uploads), updates=True)
         self.forbid = Program(sampling.forbid, by_rows, lambda n: (logits(n), bits(n)))
         self.adjust = Program(sampling.adjust, by_rows, lambda n: (logits(n), rows(n), sampler, ints(n)))
         self.keep_few = Program(sampling.keep_few, by_rows, lambda n: (logits(n), rows(n)))
@@ -182,27 +148,27 @@ class Programs:
             sampling.choose, by_rows, lambda n: (sampler, logits(n), logits(n), rows(n)), updates=True
         )
         score = functools.partial(sampling.score, alternatives=min(max_logprobs, vocab))
-        self.score = Program(score, by_rows, lambda n: (logits(n), ints(n)))
+        self.score = Program(score, with_scoring, lambda n: (logits(n), ints(n)))
 
     def _add_prefix_hits(self, capacity: Capacity) -> None:
-        array, cache = self._shapes.array, self.state.cache
-        rows = array(len(capacity.pools), cache.tables.pages[0].shape[1])
+        upload, cache = self.shapes.upload, self.state.cache
+        rows = upload(len(capacity.pools), cache.tables.pages[0].shape[1])
         self.set_page_tables = Program(
             caches.set_page_tables,
             (1,) * capacity.caches_prefixes,
-            lambda _: (cache.tables, array(), rows),
+            lambda _: (cache.tables, upload(), rows),
             updates=True,
         )
         self.copy_state = Program(
             caches.copy_state,
             (1,) * bool(capacity.snapshots),
-            lambda _: (cache, array(), array()),
+            lambda _: (cache, upload(), upload()),
             updates=True,
             options=WITH_POOLS,
         )
 
     def _add_drafting(self, speculation: Speculation | None, setting: Setting, is_gpu: bool) -> None:
-        array, state, structure = self._shapes.array, self.state, self._structure
+        upload, state, structure = self.shapes.upload, self.state, self._structure
 
         def propose(state: drafting.DraftState, weights: Weights, hidden: jax.Array, inputs: Inputs) -> Any:
             assert speculation is not None
@@ -211,13 +177,14 @@ class Programs:
         self.propose = Program(
             propose,
             self.token_ladder.sizes if speculation else (),
-            lambda n: (state, self._weights, self._hidden(n), self.forward.begun(n).inputs),
+            lambda n: (state, self.weights, self._hidden(n), self.forward.begun(n).inputs),
             updates=True,
             options=WITH_POOLS if is_gpu else self._options,
+            results_in=self.shapes.staging,
         )
         self.remember = Program(
             drafting.remember,
             () if state.history is None else (1,),
-            lambda _: (state.history, array(), array(setting.capacity.max_model_len)),
+            lambda _: (state.history, upload(), upload(setting.capacity.max_model_len)),
             updates=True,
         )

@@ -1,5 +1,6 @@
 """Launches the programs that a plan needs, and holds the state that lives on the device between steps."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -51,6 +52,7 @@ class DeviceRunner:
         self._forwarded: Forwarded | None = None
         self._decoded: Download | None = None
         self._uploaded: tuple[bytes, Any] = b"", None
+        self._blank_masks: dict[int, Masks] = {}  # by rows
         jax.block_until_ready((self.cache, self._sampler, self._history))  # Running out of memory belongs to start-up.
         self._compiles_at_start = _compiles.count
 
@@ -63,11 +65,11 @@ class DeviceRunner:
             self._admit(admission)
         for encoding in plan.encodings:
             self._encode(encoding)
-        programs, settings = self._programs, self._settings[plan.slots]
-        if plan.is_steady and programs.decode:
-            rows = programs.row_ladder.fit(len(plan.slots))
-            if decode := programs.decode_for(Stages.asked_by(settings), rows, len(plan.tokens)):
-                self._decoded = self._decode(decode, rows, plan)
+        programs, rows = self._programs, self._programs.row_ladder.fit(len(plan.slots))
+        if plan.is_steady and programs.joined:
+            decode = programs.joined.decode_for(plan, rows, Stages.asked_by(self._settings[plan.slots]))
+            if decode:
+                self._decoded = self._decode(decode, rows, programs.joined.tokens(rows), plan)
                 return
         self._forwarded = self._forward(programs.step_size(len(plan.tokens)), plan)
         for slot, snapshot in plan.saves:
@@ -77,7 +79,7 @@ class DeviceRunner:
         (forwarded, decoded), self._forwarded, self._decoded = (self._forwarded, self._decoded), None, None
         if decoded:
             assert not constraints
-            return decoded.result
+            return lambda: decoded.fetch().result()
         assert forwarded is not None
         rows = self._programs.row_ladder.fit(len(plan.slots))
         stages = Stages.asked_by(self._settings[plan.slots[plan.samples]])
@@ -90,23 +92,23 @@ class DeviceRunner:
         Whatever a first launch does then belongs to start-up: loading modules, recording graphs, running out of memory.
         """
         programs, capacity = self._programs, self._capacity
-        every_stage, to_score = Stages(*[True] * len(Stages._fields)), np.zeros((1, 2), np.int32)
-        hit = [(0, [])] * len(capacity.pools) * capacity.caches_prefixes
+        assert programs.joined is not None
+        hit = [(0, [0])] * len(capacity.pools) * capacity.caches_prefixes
         self._admit(Admission(0, Sampling(1, presence_penalty=1), 0, [0], [], hit, 0 if capacity.snapshots else None))
-        for _ in range(2):  # XLA runs a program with collectives once before it records the graph.
+        ladder, to_score = programs.row_ladder, np.zeros((1, 2), np.int32)
+        for _ in range(2):  # XLA runs a program once before it records the graph.
             for size in programs.token_ladder.sizes:
-                self._sample(self._forward(size, _IDLE), programs.row_ladder.sizes[0], Stages(), Masks(), to_score)()
-            for rows in programs.row_ladder.sizes:
-                masks = Masks.of({0: Constraint(banned=(0,))}, rows * self._width, self.vocab_size)
-                self._sample(self._forward(programs.step_size(1), _IDLE), rows, every_stage, masks, _IDLE.to_score)()
-            for decode in programs.decode.values():
+                self._sample(self._forward(size, _IDLE), ladder.sizes[0], Stages(), Masks(), to_score)()
+            for rows, stages in itertools.product(ladder.sizes, programs.joined.sample):
+                masks = Masks.blank(rows * self._width, self.vocab_size)
+                self._sample(self._forward(programs.step_size(1), _IDLE), rows, stages, masks, _IDLE.to_score)()
+            for decode in programs.joined.decode.values():
                 for rows in decode.sizes:
-                    self._decode(decode, rows, _IDLE).result()
+                    self._decode(decode, rows, programs.joined.tokens(rows), _IDLE).fetch()
         self._compiles_at_start = _compiles.count
 
-    def _decode(self, program: Program, rows: int, plan: Plan) -> Download:
-        packed = self._upload(self._programs.decode_size(rows), plan)
-        state = DraftState(self.cache, self._sampler, self._history)
+    def _decode(self, program: Program, rows: int, size: int, plan: Plan) -> Download:
+        state, packed = DraftState(self.cache, self._sampler, self._history), self._upload(size, plan)
         (self.cache, self._sampler, self._history), download = program[rows](state, self._weights, packed)
         return download
 
@@ -117,27 +119,40 @@ class DeviceRunner:
 
     def _upload(self, size: int, plan: Plan) -> Any:
         packed = UploadLayout.of(size, self._capacity).pack(plan, self._settings[plan.slots])
-        if (staging := self._programs.staging) is None:
-            return packed
         if (content := packed.tobytes()) != self._uploaded[0]:  # Between turns of a page, decode steps are all alike.
-            self._uploaded = content, jax.make_array_from_callback(packed.shape, staging, lambda _: packed)
+            self._uploaded = content, self._staged(packed)[0]
         return self._uploaded[1]
 
     def _sample(
         self, forwarded: Forwarded, rows: int, stages: Stages, masks: Masks, to_score: np.ndarray
     ) -> Callable[[], Result]:
-        state = DraftState(self.cache, self._sampler, self._history)
-        state, sampled = self._programs.sample(launched, rows, stages, masks, state, self._weights, forwarded)
-        self.cache, self._sampler, self._history = state
+        programs, inputs = self._programs, (self._sampler, self._weights, forwarded.to_sample)
+        if programs.joined and rows in programs.joined.sizes:
+            sampler, sampled = programs.joined.sample_for(stages)[rows](*inputs, self._staged_masks(masks, rows))
+        else:
+            sampler, sampled = programs.sample(launched, rows, stages, masks, *inputs)
         prompt_scores = self._score_prompts(forwarded, to_score)
-        for array in jax.tree.leaves((sampled, prompt_scores)):
+        state = DraftState(self.cache, sampler, self._history)
+        (self.cache, self._sampler, self._history), drafts = programs.draft(launched, state, self._weights, forwarded)
+        for array in jax.tree.leaves((sampled, drafts, prompt_scores)):
             array.copy_to_host_async()  # Now, or the copy would queue behind the next forward pass.
 
         def wait() -> Result:
             fields = zip(*jax.device_get(prompt_scores), strict=True)
-            return sampled.result(Scores(*map(np.concatenate, fields)) if prompt_scores else None)
+            whole = sampled.fetch()._replace(drafts=None if drafts is None else np.asarray(drafts))
+            return whole.result(Scores(*map(np.concatenate, fields)) if prompt_scores else None)
 
         return wait
+
+    def _staged(self, *values: int | np.ndarray) -> list[Any]:
+        arrays = (np.array(value, np.int32) if isinstance(value, int) else value for value in values)
+        return list(map(self._programs.shapes.stage, arrays))
+
+    def _staged_masks(self, masks: Masks, rows: int) -> Masks:
+        if rows not in self._blank_masks:
+            self._blank_masks[rows] = Masks(*self._staged(*Masks.blank(rows * self._width, self.vocab_size)))
+        pairs = zip(masks, self._blank_masks[rows], strict=True)
+        return Masks(*(blank if mask is None else self._staged(mask)[0] for mask, blank in pairs))
 
     def _admit(self, admission: Admission) -> None:
         slot, programs = admission.slot, self._programs
@@ -148,14 +163,14 @@ class DeviceRunner:
             rows = np.zeros((len(admission.pages), self.cache.tables.pages[0].shape[1]), np.int32)
             for row, (first, pages) in zip(rows, admission.pages, strict=True):
                 row[first : first + len(pages)] = pages
-            tables, _ = programs.set_page_tables[1](self.cache.tables, np.int32(slot), rows)
+            tables, _ = programs.set_page_tables[1](self.cache.tables, *self._staged(slot, rows))
             self.cache = self.cache._replace(tables=tables)
         if admission.snapshot is not None:
             self._copy_state(self._capacity.max_num_seqs + admission.snapshot, slot)
         if self._history is not None:
             tokens = np.zeros(self._capacity.max_model_len, np.int32)
             tokens[: len(admission.prompt) + len(admission.output)] = [*admission.prompt, *admission.output]
-            self._history, _ = programs.remember[1](self._history, np.int32(slot), tokens)
+            self._history, _ = programs.remember[1](self._history, *self._staged(slot, tokens))
 
     def _encode(self, encoding: Encoding) -> None:
         tower, tables = self._programs.tower, self.cache.tables
@@ -166,7 +181,7 @@ class DeviceRunner:
         self.cache = self.cache._replace(tables=tables._replace(embeddings=tower(tables.embeddings, encoding)))
 
     def _copy_state(self, source: int, target: int) -> None:
-        self.cache, _ = self._programs.copy_state[1](self.cache, np.int32(source), np.int32(target))
+        self.cache, _ = self._programs.copy_state[1](self.cache, *self._staged(source, target))
 
     def _install_adjustments(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling
@@ -177,7 +192,7 @@ class DeviceRunner:
             bias[:] = -np.inf
             bias[list(sampling.allowed_token_ids)] = 0
         bias[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        self._sampler, _ = self._programs.install[1](self._sampler, np.int32(slot), seen, bias)
+        self._sampler, _ = self._programs.install[1](self._sampler, *self._staged(slot, seen, bias))
 
     def _score_prompts(self, forwarded: Forwarded, to_score: np.ndarray) -> list[tuple[jax.Array, ...]]:
         """Only the requested logprobs leave the device, and never a position's logits."""

@@ -46,31 +46,37 @@ class Stages(NamedTuple):
         return all(own >= theirs for own, theirs in zip(self, others, strict=True))
 
 
-class Masks(NamedTuple):
-    """What the host's constraints say of each row's token. Sets of tokens are [S, V/8]: a bit for each, lowest first."""
+EVERY_STAGE = Stages(*[True] * len(Stages._fields))
 
-    outside_grammar: np.ndarray | None = None
-    forced: np.ndarray | None = None  # [S] a token, or -1
-    banned: np.ndarray | None = None
+
+class Masks(NamedTuple):
+    """What the host's constraints say of each row's token. A set is [S, V/8]: a bit for each token, lowest first."""
+
+    outside_grammar: Any = None
+    forced: Any = None  # [S] a token, or -1
+    banned: Any = None
+
+    @classmethod
+    def blank(cls, rows: int, vocab_size: int) -> "Masks":
+        shape = rows, -(-vocab_size // 8)
+        return cls(np.zeros(shape, np.uint8), np.full(rows, -1, np.int32), np.zeros(shape, np.uint8))
 
     @classmethod
     def of(cls, constraints: Mapping[int, Constraint], rows: int, vocab_size: int) -> "Masks":
-        def new_set() -> np.ndarray:
-            return np.zeros((rows, -(-vocab_size // 8)), np.uint8)
-
-        outside = forced = banned = None
+        """Those that no row has a use for are None."""
+        if not constraints:
+            return cls()
+        blank, used = cls.blank(rows, vocab_size)._asdict(), {}
         for row, constraint in constraints.items():
             if constraint.allowed is not None:
-                outside = new_set() if outside is None else outside
+                outside = used["outside_grammar"] = blank["outside_grammar"]
                 outside[row] = ~constraint.allowed[: outside.shape[1]]
             if constraint.forced is not None:
-                forced = np.full(rows, -1, np.int32) if forced is None else forced
-                forced[row] = constraint.forced
-            elif constraint.banned:
-                banned = new_set() if banned is None else banned
-                for token in constraint.banned:
-                    banned[row, token >> 3] |= 1 << (token & 7)
-        return cls(outside, forced, banned)
+                used.setdefault("forced", blank["forced"])[row] = constraint.forced
+                continue
+            for token in constraint.banned:
+                used.setdefault("banned", blank["banned"])[row, token >> 3] |= 1 << (token & 7)
+        return cls(**used)
 
 
 class SamplerState(NamedTuple):

@@ -4,12 +4,18 @@ import bisect
 import dataclasses
 import math
 
+from flax import nnx
+
 from jaxserve.config import EngineConfig
 from jaxserve.engine.pages import pages_at_peak
 from jaxserve.engine.plan import Capacity, ImageLayout, PoolLayout
 from jaxserve.errors import StartupError
 from jaxserve.layers.cache import PagedCache, StateCache
+from jaxserve.layers.linear import Embedding
+from jaxserve.layers.moe import Experts
+from jaxserve.layers.weight import Weight, part_shape, value
 from jaxserve.models.base import CausalLM
+from jaxserve.models.calls import RouteCall, calls_of
 from jaxserve.models.loading import weight_bytes
 from jaxserve.runner.device import Device
 from jaxserve.runner.shapes import row_capacity
@@ -18,6 +24,8 @@ from jaxserve.speculation import read_speculation
 
 _CPU_CACHE_BYTES = 1 << 29  # The host has other uses for its memory.
 _GPU_HEADROOM_BYTES = 1 << 30  # for cuBLAS, autotuning, split attention and the allocator's fragments
+_BURST = 4
+_QUICK_STEP_SECONDS = 2.5e-3  # Launching takes about a millisecond. Longer bursts would keep a new request waiting.
 WITHOUT_TOWER = "If you send no images, --language-model-only frees the vision tower's weights and workspace."
 
 
@@ -64,6 +72,9 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
     limits = Capacity(
         length, min(seqs, tokens), tokens, page_size, (), config.enable_prefix_caching, None, drafts, lookahead
     )
+    has_room = 2 * _BURST * (drafts + 1) <= tokens  # The pools have room for one chunk, and two bursts may be queued.
+    if device.bandwidth and has_room and bytes_per_token(model) / device.bandwidth < _QUICK_STEP_SECONDS:
+        limits = dataclasses.replace(limits, burst=_BURST)
     if tower := model.tower:
         largest = min(tower.format.most_tokens, length)
         images = ImageLayout(largest, largest + tokens, tower.two_way, tower.grid_positions)
@@ -153,6 +164,23 @@ def state_bytes_per_slot(model: CausalLM, drafts: int = 0) -> int:
     entries = [dims for cache in caches for dims in cache.entries]
     entries += [(drafts + 1, cache.inputs) for cache in caches if drafts]
     return 4 * sum(math.prod(model.split.shape(dims)) for dims in entries)
+
+
+def bytes_per_token(model: CausalLM) -> float:
+    """What a device must move to decode one token with a short context: the weights that it uses, and its state."""
+    head, unread = model.model.embed_tokens if model.lm_head is None else model.lm_head, 0.0
+    chosen = [call.top_k / call.experts for call in calls_of(model, 16, 16) if isinstance(call, RouteCall)]
+    for _, module in nnx.iter_graph(model):
+        if isinstance(module, Embedding) and module is not head:
+            unread += _part_bytes(module, model)
+        elif isinstance(module, Experts):
+            unread += _part_bytes(module, model) * (1 - min(chosen))
+    return weight_bytes(model) - unread + 2 * state_bytes_per_slot(model)
+
+
+def _part_bytes(module: nnx.Module, model: CausalLM) -> int:
+    weights = (node for _, node in nnx.iter_graph(module) if isinstance(node, Weight))
+    return sum(math.prod(part_shape(weight, model.split)) * value(weight).dtype.itemsize for weight in weights)
 
 
 def page_bytes(model: CausalLM, page_size: int) -> dict[int | None, int]:

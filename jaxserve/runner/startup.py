@@ -22,7 +22,7 @@ from jaxserve.engine.engine import Engine
 from jaxserve.engine.plan import Capacity
 from jaxserve.engine.request import ONLY_TEXT
 from jaxserve.errors import StartupError, explaining_out_of_memory
-from jaxserve.layers.split import Split
+from jaxserve.layers.split import MESH_AXIS, Split
 from jaxserve.models import build_model
 from jaxserve.models.base import CausalLM
 from jaxserve.models.calls import Call, calls_of
@@ -79,8 +79,12 @@ class Setup:
             if warm_up:
                 compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.
             elif self.device.is_gpu:  # The pools will leave it no room for a copy of the head, the largest weight.
-                compile_all([programs.head, *[programs.propose] * self.model.has_draft_head])
-            return DeviceRunner(self.model, self.capacity, programs)
+                head = dataclasses.replace(programs.head, sizes=programs.row_ladder.sizes)
+                compile_all([head, *[programs.propose] * self.model.has_draft_head])
+            runner = DeviceRunner(self.model, self.capacity, programs)
+            if warm_up and self.device.is_gpu:  # On CPU a first launch is like any other, and a large step is slow.
+                runner.warm_up()
+            return runner
 
     def explaining_out_of_memory(self) -> contextlib.AbstractContextManager[None]:
         remedy = "Stop that program, or lower --gpu-memory-utilization or --max-model-len."
@@ -177,6 +181,8 @@ def _start_runner(
     else:
         logger.warning("KERNELS NOT CHECKED. With --no-check-kernels, a faulty kernel gives wrong answers unnoticed.")
     _announce(setup)
+    if setup.device.is_gpu:
+        _start_collectives(setup.mesh)
     # A server on CPU answers text while its tower loads. On a GPU, running out of memory must stop start-up.
     tower_is_late = bool(warm_up and setup.model.tower and not setup.device.is_gpu)
     setup.load_weights(with_tower=not tower_is_late)
@@ -188,6 +194,16 @@ def _start_runner(
     hosts.gather(None)  # Host 0 must not report ready while another is still loading.
     logger.info("The engine started in %.1f s.", time.monotonic() - started)
     return runner, setup
+
+
+def _start_collectives(mesh: jax.sharding.Mesh) -> None:
+    """NCCL starts with the first all-reduce. If it cannot, that should show before the weights are read."""
+    if mesh.size > 1:
+        logger.info("Starting NCCL. If this hangs, set NCCL_DEBUG=INFO.")
+        total = jax.shard_map(
+            lambda: jax.lax.psum(jax.lax.axis_index(MESH_AXIS), MESH_AXIS), mesh=mesh, in_specs=(), out_specs=jax.P()
+        )
+        jax.jit(total)().block_until_ready()
 
 
 def _announce(setup: Setup) -> None:

@@ -67,7 +67,8 @@ class UploadLayout:
     def of(cls, tokens: int, capacity: Capacity) -> "UploadLayout":
         rows = min(tokens, capacity.max_num_seqs)
         pages_begun = rows * (2 if capacity.lookahead else 1)  # beyond those that the step fills
-        new_pages = len(capacity.pools) * (tokens // capacity.page_size + pages_begun)
+        written = max(tokens, capacity.burst * (capacity.drafts + 1))
+        new_pages = len(capacity.pools) * (written // capacity.page_size + pages_begun)
         return cls(tokens, rows, new_pages, tokens if capacity.images else 0)
 
     @property

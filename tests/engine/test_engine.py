@@ -50,6 +50,7 @@ def arrivals(draw):
     caches_prefixes=st.sampled_from([True, True, False]),
     snapshots=st.sampled_from([None, None, 1, 4]),
     drafts=st.sampled_from([0, 1, 3]),
+    burst=st.sampled_from([1, 2, 4]),
     images=st.none() | st.builds(ImageLayout, st.just(9), st.sampled_from([9, 12, 40]), st.booleans()),
     pauses=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 12), st.integers(0, 3)), max_size=8),
 )
@@ -102,6 +103,21 @@ def test_the_next_forward_pass_is_launched_before_the_last_tokens_are_read():
         engine.step()
     assert engine.runner.calls == ["forward", "sample", "forward", "wait", "sample", "wait"]
     assert engine.runner.plans[1].tokens.tolist() == [ON_DEVICE]
+
+
+def test_a_request_that_decodes_alone_runs_in_bursts_until_another_comes_or_it_nears_its_end():
+    engine = make_engine(burst=4)
+    engine.add(Request(0, [1, 2, 3], Sampling(20)))
+    updates = [update for _ in range(3) for update in engine.step()]
+    engine.add(Request(1, [4], Sampling(2)))
+    first, _ = run(engine, earlier=updates)
+    assert [len(update.token_ids) for update in first.updates] == [1, 4, 4, 1, 1, 1, 4, 4]
+
+
+def test_a_request_is_steady_once_it_has_its_min_tokens():
+    engine = make_engine()
+    run(engine, Request(0, [1, 2, 3], Sampling(6, min_tokens=2, withheld_ids=(END,))))
+    assert [plan.is_steady for plan in engine.runner.plans] == [False] * 3 + [True] * 3
 
 
 def test_a_long_prompt_shares_each_step_with_a_request_that_is_decoding():

@@ -92,6 +92,18 @@ class TokenRunner:
         return tokens
 
     def sample(self, plan, constraints):
+        assert not (plan.is_steady and constraints)
+        results = [self.sample_once(plan, constraints)]
+        for _ in range(plan.repeats - 1):
+            assert plan.is_steady
+            assert len(plan.slots) == 1
+            self.forward(plan)
+            results.append(self.sample_once(plan, constraints))
+        by_row = (None if field[0] is None else np.concatenate(field) for field in list(zip(*results, strict=True))[:4])
+        result = Result(*by_row, None, results[0].prompt_scores)
+        return lambda: self.calls.append("wait") or result
+
+    def sample_once(self, plan, constraints):
         self.calls.append("sample")
         tokens, accepted = np.zeros((len(plan.slots), self.width), int), np.zeros(len(plan.slots), int)
         drafts = np.zeros((len(plan.slots), self.width - 1), int)
@@ -111,8 +123,7 @@ class TokenRunner:
         at, targets = plan.to_score.T
         nothing = np.zeros((len(at), 0))
         scores = Scores(np.array(self.positions)[at] + 1, targets, nothing, nothing)
-        result = Result(tokens, 0 * tokens, accepted, drafts if self.width > 1 else None, None, scores)
-        return lambda: self.calls.append("wait") or result
+        return Result(tokens, 0 * tokens, accepted, drafts if self.width > 1 else None, None, scores)
 
     def views(self, slot):
         paged = [
@@ -134,6 +145,8 @@ class TokenRunner:
 
 def make_engine(*, slots=4, budget=8, spare_pages=100, windows=(None,), **more):
     capacity = Capacity(LONGEST, slots, budget, PAGE, (), **more)
+    if 2 * capacity.burst * (capacity.drafts + 1) > budget:  # as the sizing does
+        capacity = dataclasses.replace(capacity, burst=1)
     chunk = capacity.largest_step + capacity.drafts
     pools = tuple(PoolLayout(pages_at_peak(LONGEST, window, chunk, PAGE) + spare_pages, window) for window in windows)
     capacity = dataclasses.replace(capacity, pools=pools)

@@ -21,8 +21,12 @@ from jaxserve.runner.upload import UploadLayout
 from pallas_kernels.cpu import compiler_options
 
 Weights = list[jax.Array]  # The model's leaves. Walking the module on every call would cost more than a step.
-# XLA takes pools that fill the card for a shortage, and would spend seconds looking for values to recompute.
-WITH_POOLS = {"xla_disable_hlo_passes": "rematerialization"}
+GRAPH_OPTIONS = {
+    # XLA takes pools that fill the card for a shortage, and would spend seconds looking for values to recompute.
+    "xla_disable_hlo_passes": "rematerialization",
+    # By default each collective ends one CUDA graph and begins another.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,COLLECTIVES",
+}
 
 
 class ForwardPass:
@@ -90,7 +94,7 @@ class ForwardPass:
         def whole_arguments(size: int) -> tuple[Any, ...]:
             return cache, weights, *inputs(size), shapes.copied(self._end.trace(size).out_info)
 
-        whole = Program(forward_pass, sizes, whole_arguments, updates=True, recycles=True, options=WITH_POOLS)
+        whole = Program(forward_pass, sizes, whole_arguments, updates=True, recycles=True, options=GRAPH_OPTIONS)
         self._results: dict[int, Forwarded] = {}  # the last of each size
         self.whole = whole if one_program else None
         parts = dict.fromkeys([self._begin, *(program for program, *_ in self._layers), self._end])

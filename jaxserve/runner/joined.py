@@ -16,7 +16,7 @@ from jaxserve.engine.plan import Capacity, Plan
 from jaxserve.runner.download import Download
 from jaxserve.runner.drafting import DraftState
 from jaxserve.runner.forward import ToSample
-from jaxserve.runner.forward_pass import WITH_POOLS, Weights
+from jaxserve.runner.forward_pass import GRAPH_OPTIONS, Weights
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.program import Program, inlined
 from jaxserve.runner.sampling import EVERY_STAGE, Masks, SamplerState, Stages
@@ -70,16 +70,22 @@ class Joined:
             uploads = jax.tree.map(lambda mask: self._shapes.upload(*mask.shape, dtype=mask.dtype), masks)
             return parts.state.sampler, *parts.head.arguments(rows), uploads
 
-        return Program(sample, self.sizes, arguments, updates=True, sized=True, results_in=self._shapes.staging)
+        return Program(
+            sample,
+            self.sizes,
+            arguments,
+            updates=True,
+            sized=True,
+            options=GRAPH_OPTIONS,
+            results_in=self._shapes.staging,
+        )
 
     def _decoding(self, stages: Stages, repeats: int) -> Program:
         parts, forward = self._parts, self._parts.forward
 
         def step(state: DraftState, weights: Weights, packed: jax.Array, size: int) -> tuple[DraftState, Download]:
             cache, forwarded = forward.inlined(state.cache, weights, state.sampler.upcoming, packed)
-            # The head's product stays the one that was autotuned while there was memory to do it in.
-            to_sample = jax.lax.optimization_barrier(forwarded.to_sample)
-            sampler, sampled = parts.sample(inlined, size, stages, Masks(), state.sampler, weights, to_sample)
+            sampler, sampled = parts.sample(inlined, size, stages, Masks(), state.sampler, weights, forwarded.to_sample)
             state, drafts = parts.draft(inlined, state._replace(cache=cache, sampler=sampler), weights, forwarded)
             return state, Download.of(sampled._replace(drafts=None if drafts is None else _fitted(drafts, size)))
 
@@ -93,7 +99,7 @@ class Joined:
             lambda rows: (parts.state, parts.weights, forward.upload(self.tokens(rows))),
             updates=True,
             sized=True,
-            options=WITH_POOLS,
+            options=GRAPH_OPTIONS,
             results_in=self._shapes.staging,
         )
 

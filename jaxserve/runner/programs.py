@@ -14,7 +14,7 @@ from jaxserve.runner import caches, drafting, sampling
 from jaxserve.runner.device import Device
 from jaxserve.runner.download import Sampled
 from jaxserve.runner.forward import Forwarded, Inputs, Setting, ToSample
-from jaxserve.runner.forward_pass import WITH_POOLS, ForwardPass, Weights
+from jaxserve.runner.forward_pass import GRAPH_OPTIONS, ForwardPass, Weights
 from jaxserve.runner.joined import MOST_ROWS, Joined
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.program import Linker, Program
@@ -164,7 +164,7 @@ class Programs:
             (1,) * bool(capacity.snapshots),
             lambda _: (cache, upload(), upload()),
             updates=True,
-            options=WITH_POOLS,
+            options=GRAPH_OPTIONS,
         )
 
     def _add_drafting(self, speculation: Speculation | None, setting: Setting, is_gpu: bool) -> None:
@@ -179,7 +179,7 @@ class Programs:
             self.token_ladder.sizes if speculation else (),
             lambda n: (state, self.weights, self._hidden(n), self.forward.begun(n).inputs),
             updates=True,
-            options=WITH_POOLS if is_gpu else self._options,
+            options=GRAPH_OPTIONS if is_gpu else self._options,
             results_in=self.shapes.staging,
         )
         self.remember = Program(

@@ -66,7 +66,8 @@ class Masks(NamedTuple):
         """Those that no row has a use for are None."""
         if not constraints:
             return cls()
-        blank, used = cls.blank(rows, vocab_size)._asdict(), {}
+        blank = cls.blank(rows, vocab_size)._asdict()
+        used: dict[str, np.ndarray] = {}
         for row, constraint in constraints.items():
             if constraint.allowed is not None:
                 outside = used["outside_grammar"] = blank["outside_grammar"]

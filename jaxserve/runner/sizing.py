@@ -142,8 +142,13 @@ def workspace_bytes(model: CausalLM, limits: Capacity, device: Device) -> int:
     logits = 6 * row_capacity(limits.max_num_seqs) * (limits.drafts + 1) * model.vocab_size  # between sampling stages
     tables = limits.max_num_seqs * (2 * model.vocab_size + 2 * limits.max_model_len // limits.page_size)
     history = 3 * limits.max_num_seqs * limits.max_model_len if limits.drafts and not model.has_draft_head else 0
-    headroom = _GPU_HEADROOM_BYTES if device.is_gpu else 0
-    return 4 * (activations + logits + tables + history) + image_bytes(model, limits) + headroom
+    passing = 4 * (activations + logits)
+    if (
+        device.is_gpu
+    ):  # A program may be compiled between steps, and the autotuner then makes itself a copy of the head.
+        head = model.model.embed_tokens if model.lm_head is None else model.lm_head
+        passing = max(passing, _part_bytes(head, model)) + _GPU_HEADROOM_BYTES
+    return passing + 4 * (tables + history) + image_bytes(model, limits)
 
 
 def image_bytes(model: CausalLM, limits: Capacity) -> int:

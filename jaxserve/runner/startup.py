@@ -78,9 +78,6 @@ class Setup:
             programs = Programs(self.config, self.model, self.capacity, self.device, self.mesh)
             if warm_up:
                 compile_all(programs.all())  # Before the pools exist, while XLA's autotuner has memory to work in.
-            elif self.device.is_gpu:  # The pools will leave it no room for a copy of the head, the largest weight.
-                head = dataclasses.replace(programs.head, sizes=programs.row_ladder.sizes)
-                compile_all([head, *[programs.propose] * self.model.has_draft_head])
             runner = DeviceRunner(self.model, self.capacity, programs)
             if warm_up and self.device.is_gpu:  # On CPU a first launch is like any other, and a large step is slow.
                 runner.warm_up()

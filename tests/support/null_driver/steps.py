@@ -34,10 +34,9 @@ def spent(llm, streams, sampling, tokens):
 
 
 def per_step(llm, streams, sampling):
-    """Every value on the null driver is zero, so every MTP draft is accepted."""
+    """Every value on the null driver is zero, so no draft is accepted and a step is a token."""
     short, long = (spent(llm, streams, sampling, tokens) for tokens in (SHORT, LONG))
-    steps = (LONG - SHORT) / (llm._local.engine.scheduler.capacity.drafts + 1)
-    return {name: (long[name] - short[name]) / steps for name in long}
+    return {name: (long[name] - short[name]) / (LONG - SHORT) for name in long}
 
 
 def yardstick():

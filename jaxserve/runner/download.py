@@ -47,6 +47,6 @@ class Download:
     def fetch(self) -> Sampled:
         packed, arrays, start = np.asarray(self.packed), [], 0
         for shape, dtype in self.parts:
-            own = packed[:, start : (start := start + math.prod(shape))]
+            own = packed[:, start : (start := start + math.prod(shape) * dtype.itemsize // 4)]
             arrays.append(own.view(dtype).reshape(len(packed) * shape[0], *shape[1:]))
         return jax.tree.unflatten(self.structure, arrays)

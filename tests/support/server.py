@@ -100,7 +100,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(*arguments, env=None, verify=True, program=JAXSERVE):
+def running_server(*arguments, env=None, verify=True, program=JAXSERVE, patience=600):
     command = [*program, "serve", *map(str, arguments), "--port", "0"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as process:
         log_file = Path(log.name)
@@ -110,7 +110,7 @@ def running_server(*arguments, env=None, verify=True, program=JAXSERVE):
             return re.search(r"Serving .* on (https?://\S+)\n", log_file.read_text())
 
         try:
-            server = Server(process, log_file, wait_until(address, 600)[1], verify)
+            server = Server(process, log_file, wait_until(address, patience)[1], verify)
             with server.http, server.sdk:
                 yield server
         finally:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 PUBLISHED = [
     "Llama-3.1-8B-Instruct",
@@ -31,6 +32,16 @@ def published_config(shared_models, name, layers=None):
     """With `layers`, the model is cut to its first ones."""
     config = json.loads(next((shared_models / "published").glob(f"**/{name}/config.json")).read_text())
     return shortened(config, layers) if layers else config
+
+
+def weightless_checkpoint(shared_models, name, folder, layers=None):
+    """A published model's small files, with the tokenizer of its stand-in."""
+    shutil.copytree(next((shared_models / "published").glob(f"**/{name}")), folder, copy_function=shutil.copyfile)
+    (folder / "config.json").write_text(json.dumps(published_config(shared_models, name, layers)))
+    stand_in = shared_models / "talking" / ("gemma4-31b-like" if "gemma" in name else "qwen3_5-2b-like")
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(stand_in / file, folder / file)
+    return folder
 
 
 def shortened(config, layers):

@@ -62,6 +62,11 @@ def counts():
     return collections.Counter(json.loads(report()))
 
 
+def counts_in(report):
+    """From outside: the same, as of the last download by a process whose NULL_GPU_REPORT names that file."""
+    return collections.Counter(json.loads(Path(report).read_text()))
+
+
 def _build(folder):
     folder.mkdir(parents=True, exist_ok=True)
     # XLA looks its calls up by name, so the plugin's strings list them all. driver.cc overrides those that need a body.

@@ -1,11 +1,7 @@
-"""What a steady decode step asks of the driver and of the host. A program, for a process on the null driver.
-
-    python -m tests.support.null_driver.steps MODEL OPTIONS CASES ROUNDS
-
-OPTIONS is JSON for `LLM`, and CASES a JSON list of [streams, sampling]. It prints a line of JSON for each case.
-"""
+"""What a steady decode step asks of the driver and of the host."""
 
 import json
+import subprocess
 import sys
 import time
 
@@ -15,6 +11,16 @@ from jaxserve import LLM, SamplingParams
 from tests.support.null_driver import counts
 
 SHORT, LONG = 32, 224  # tokens. Their difference leaves out the prefill and the end, and is whole bursts and pages.
+GREEDY = {"temperature": 0}
+SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5}
+
+
+def count_steps(model, env, options, cases, rounds=1):
+    """For each of the cases, (streams, sampling), from one process on the null driver of `env`."""
+    command = [sys.executable, "-m", __name__, model, *map(json.dumps, (options, cases, rounds))]
+    lines = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    assert len(lines) == len(cases)
+    return list(map(json.loads, lines))
 
 
 def spent(llm, streams, sampling, tokens):

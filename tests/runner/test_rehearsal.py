@@ -1,0 +1,137 @@
+"""The GPU path from start to finish, on XLA's real runtime and a driver that computes nothing."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from jaxserve.gpus import GPUS
+from tests.support import null_driver
+from tests.support.gpu_programs import MTP, SETUPS
+from tests.support.null_driver.steps import GREEDY, SAMPLED, count_steps
+from tests.support.server import running_server
+from tests.support.shapes import weightless_checkpoint
+
+pytestmark = pytest.mark.triton
+slow, heavy = pytest.mark.slow, pytest.mark.heavy
+DEPTHS = [pytest.param("period", marks=slow), pytest.param("full", marks=heavy)]
+
+COMMANDS = {
+    "A": """{} --tensor-parallel-size 1 --max-model-len 8192 --gpu-memory-utilization 0.8 --reasoning-parser qwen3
+        --enable-auto-tool-choice --tool-call-parser qwen3_coder --enable-prefix-caching --enforce-eager""",
+    "C": """--model {} --served-model-name Qwen3.5-35B-A3B --max-num-seqs 128 --max-model-len 262144
+        --gpu-memory-utilization 0.45 --mm-encoder-tp-mode data --mm-processor-cache-type shm --reasoning-parser qwen3
+        --tensor-parallel-size 1 --disable-fastapi-docs --enable-auto-tool-choice --tool-call-parser qwen3_coder
+        --speculative-config '{{"method": "mtp", "num_speculative_tokens": 1}}'""",
+}
+NOTHING_COMPUTES = "--load-format", "dummy", "--no-check-kernels"
+SETUP_B = """
+import json, sys
+from jaxserve import LLM, SamplingParams
+from tests.support.null_driver import counts
+llm = LLM(model=sys.argv[1], trust_remote_code=True, tensor_parallel_size=4, dtype="auto", gpu_memory_utilization=0.90,
+          max_model_len=4096, load_format="dummy", check_kernels=False)
+communicators = counts()["ncclCommInitRankConfig"]
+sampling = SamplingParams(temperature=0.7, top_p=0.95, max_tokens=512)
+(output,) = llm.generate(["Write a short poem about the ocean."], sampling)
+print(json.dumps([len(output.outputs[0].token_ids), communicators, counts()]))
+"""
+TWO_ENGINES = """
+import sys
+from jaxserve import LLM, SamplingParams
+for _ in range(2):
+    llm = LLM(sys.argv[1], dtype="bfloat16", gpu_memory_utilization=0.5, check_kernels=False)
+    (output,) = llm.generate({"prompt_token_ids": [1, 2]}, SamplingParams(max_tokens=1, ignore_eos=True))
+    print(len(output.outputs[0].token_ids))
+"""
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    return tmp_path_factory.mktemp("driver")
+
+
+def prepare(driver, shared_models, folder, name, depth):
+    setup = SETUPS[name]
+    major, minor, _ = map(int, setup.cuda.split("."))
+    cards = setup.options.get("tensor_parallel_size", 1)
+    env = null_driver.environment(driver, setup.gpu, cards, cuda=1000 * major + 10 * minor, busy_us=500)
+    model = weightless_checkpoint(shared_models, setup.model, folder, setup.period if depth == "period" else None)
+    return model, env, GPUS[setup.gpu].memory * setup.options["gpu_memory_utilization"]
+
+
+def run_python(program, *arguments, env):
+    done = subprocess.run([sys.executable, "-c", program, *arguments], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_setup_starts_from_its_command_answers_and_stops(driver, shared_models, tmp_path, name, depth):
+    model, env, allowed = prepare(driver, shared_models, tmp_path / "model", name, depth)
+    env["NULL_GPU_REPORT"] = str(report := tmp_path / "report")
+    question = [{"role": "user", "content": "Tell me the result. 7+2"}]
+    with running_server(
+        *shlex.split(COMMANDS[name].format(model)), *NOTHING_COMPUTES, env=env, patience=3000
+    ) as server:
+        assert server.http.get("/health").status_code == 200
+        ready = null_driver.counts_in(report) if name == "C" else {}
+        served = server.sdk.models.list().data[0].id
+        ways = [{"temperature": 1.0, "top_p": 0.95}]
+        if name == "C":  # Nothing is left to do for any kind of request.
+            ways += [{"temperature": 0, "n": 5}, {"presence_penalty": 1, "logprobs": True, "n": 70}]
+            ways += [{"extra_body": {"min_tokens": 24}}]
+        for way in ways:
+            reply = server.sdk.chat.completions.create(model=served, messages=question, max_tokens=24, **way)
+            assert reply.usage.completion_tokens == 24 * way.get("n", 1)
+        after = null_driver.counts_in(report)
+        if name == "C":
+            assert server.metric("compilations_after_warmup_total") == 0
+            assert after["cuGraphLaunch"] > ready["cuGraphLaunch"]
+            firsts = "cuModuleLoadData", "cuGraphInstantiateWithFlags"
+            assert [after[call] for call in firsts] == [ready[call] for call in firsts]
+        assert 0.9 * allowed < after["peak bytes"] <= allowed
+        engine = server.engine
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert not engine.is_running()
+        assert "Traceback" not in server.log_file.read_text()
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_setup_b_starts_nccl_on_four_cards_and_answers(driver, shared_models, tmp_path, depth):
+    model, env, allowed = prepare(driver, shared_models, tmp_path / "model", "B", depth)
+    tokens, communicators, calls = json.loads(run_python(SETUP_B, model, env=env).stdout.splitlines()[-1])
+    assert tokens == 512
+    assert communicators == calls["ncclCommInitRankConfig"] == 4
+    assert 0.9 * allowed < calls["peak bytes"] <= allowed
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+@pytest.mark.parametrize(("cards", "options"), [(1, {}), (1, MTP), (2, {})], ids=["plain", "drafts", "two cards"])
+def test_a_steady_step_is_one_replay(driver, shared_models, tmp_path, cards, options, depth):
+    layers = 4 if depth == "period" else 24
+    model = weightless_checkpoint(shared_models, "Qwen3.5-2B", tmp_path / "model", layers)
+    cases = [(1, SAMPLED), (64, GREEDY), (1, GREEDY), (64, SAMPLED)]
+    cases = cases[:2] if depth == "period" and (options or cards > 1) else cases
+    env = null_driver.environment(driver, "h100", cards, busy_us=500)
+    # XLA captures each collective anew for every launch, whatever the addresses, lest only some of the ranks do.
+    collectives = 0 if cards == 1 else 2 * layers + 2
+    for step in count_steps(model, env, options | {"tensor_parallel_size": cards}, cases):
+        launches = step["downloads"]  # by the host, to all cards
+        assert 0 < launches == step["uploads"] <= cards
+        assert (step["node updates"], step["graphs recorded"]) == (collectives * launches, 0)
+        assert step["graph launches"] == cards
+        assert step["loose kernels"] <= 4 * launches
+
+
+@slow
+def test_a_second_engine_fits_the_share_of_the_first_and_an_unwritable_cache_costs_a_line(driver, seeded):
+    env = null_driver.environment(driver) | {"JAX_COMPILATION_CACHE_DIR": "/dev/null/cache"}
+    done = run_python(TWO_ENGINES, seeded("llama"), env=env)
+    assert done.stdout.split() == ["1", "1"]
+    assert done.stderr.count("Compiled programs are not kept") == 2
+    assert "Warning" not in done.stderr

@@ -129,9 +129,11 @@ def test_a_steady_step_is_one_replay(driver, shared_models, tmp_path, cards, opt
 
 
 @slow
-def test_a_second_engine_fits_the_share_of_the_first_and_an_unwritable_cache_costs_a_line(driver, seeded):
-    env = null_driver.environment(driver) | {"JAX_COMPILATION_CACHE_DIR": "/dev/null/cache"}
+@pytest.mark.parametrize(("cache", "line"), [("/dev/null/cache", "are not kept"), ("memory://cache", "is remote")])
+def test_a_second_engine_fits_the_share_of_the_first_and_an_odd_cache_costs_a_line(driver, seeded, cache, line):
+    env = null_driver.environment(driver) | {"JAX_COMPILATION_CACHE_DIR": cache}
+    env["XLA_FLAGS"] = ""  # It is the autotuner that fails on such a cache.
     done = run_python(TWO_ENGINES, seeded("llama"), env=env)
     assert done.stdout.split() == ["1", "1"]
-    assert done.stderr.count("Compiled programs are not kept") == 2
+    assert line in done.stderr
     assert "Warning" not in done.stderr

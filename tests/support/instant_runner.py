@@ -1,4 +1,4 @@
-"""A runner that packs each plan and answers at once, so that only the host's work is left to time.
+"""A runner that packs each plan and answers at once, so that only the server's work is left to time.
 
 As a program it is `jaxserve` with that runner in its engine process: python -m tests.support.instant_runner serve ...
 """
@@ -47,9 +47,8 @@ class InstantRunner:
         return wait
 
 
-def instant_engine(pages, windows=(None,), snapshots=None):
-    pools = tuple(PoolLayout(pages, window) for window in windows)
-    capacity = Capacity(32768, 256, 2048, PAGE, pools, caches_prefixes=True, snapshots=snapshots)
+def instant_engine():
+    capacity = Capacity(32768, 256, 2048, PAGE, (PoolLayout(1 << 19),), caches_prefixes=True)
     return Engine(InstantRunner(capacity), capacity, VOCAB)
 
 
@@ -60,5 +59,5 @@ if __name__ == "__main__":
     if sys.argv[1] == "serve":
         engine_client.ENGINE_MODULE = __spec__.name
         sys.exit(cli.main())
-    engine_process._start = lambda commands: commands.get() and instant_engine(1 << 19)
+    engine_process._start = lambda commands: commands.get() and instant_engine()
     engine_process.main(socket.socket(fileno=int(sys.argv[1])))

@@ -76,7 +76,7 @@ class EngineConfig:
     max_num_batched_tokens: Size | None = option(None, "tokens in one step (8192 on a GPU, 512 on CPU)", POSITIVE)
     gpu_memory_utilization: float = option(
         0.92,
-        "the share of a GPU's memory for weights, workspace and caches together",
+        "the share of a GPU's memory for weights, workspace, caches and CUDA itself",
         (lambda value: 0 < value <= 1, "above 0 and at most 1"),
     )
     kv_cache_memory_bytes: Size | None = option(None, "the size of the KV cache in bytes", POSITIVE)

@@ -26,6 +26,7 @@ GRAPH_OPTIONS = {
     "xla_disable_hlo_passes": "rematerialization",
     # By default each collective ends one CUDA graph and begins another.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,COLLECTIVES",
+    "xla_gpu_enable_cub_radix_sort": False,  # So would this sort, which XLA picks for some cards and sizes.
 }
 
 

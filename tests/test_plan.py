@@ -93,7 +93,7 @@ def test_a_tower_that_does_not_fit_is_left_out_unless_images_were_asked_for(plan
     assert (roomy["why_no_images"], plain["why_no_images"], plain["vision_bytes"]) == (None, None, 0)
     in_use = [report["weight_bytes"] + report["workspace_bytes"] for report in (roomy, plain)]
     assert in_use[0] - in_use[1] == roomy["vision_bytes"]
-    flags += "--max-num-seqs", 1, "--gpu-memory-utilization", 0.32
+    flags += "--max-num-seqs", 1, "--gpu-memory-utilization", 0.38
     code, tight, _ = plan(*flags)
     assert (code, tight["weight_bytes"]) == (0, plain["weight_bytes"])
     assert "does not fit" in tight["why_no_images"]

@@ -52,7 +52,7 @@ def test_tiles_of_other_gpus(capability):
 @pytest.mark.triton
 def test_float32_tiles_of_a_gpu(monkeypatch):
     """The interpreter otherwise keeps the 16-bit tiles."""
-    monkeypatch.setitem(tiles.SIXTEEN_BIT, 90, tiles.FLOAT32._replace(columns=16))
+    monkeypatch.setitem(tiles.SIXTEEN_BIT, 90, tiles.FLOAT32._replace(scan_columns=16, decode_columns=16))
     inputs = delta_inputs(MIXED, heads=2, value_dim=32)
     got = jax.jit(lambda *arguments: gated_delta(*arguments, backend=Backend("interpret")))(*inputs)
     assert_close(got, run(inputs, None), inputs)

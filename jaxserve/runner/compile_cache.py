@@ -4,10 +4,13 @@ import contextlib
 import logging
 import math
 import os
-import tempfile
+import uuid
 from pathlib import Path
 
 import jax
+from etils import epath  # type: ignore[import-untyped]
+
+from jaxserve.errors import one_line
 
 logger = logging.getLogger(__name__)
 
@@ -19,26 +22,27 @@ def keep_compiled_programs() -> None:
     folder = jax.config.jax_compilation_cache_dir or str(own)
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # The small programs add up.
-    if "://" in folder:
-        logger.info("The compile cache %s is remote, so it keeps programs but not what XLA's autotuner finds.", folder)
-        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # XLA would fail on any but a local path.
-    elif problem := _why_unwritable(Path(folder)):
+    if problem := _why_unwritable(folder):
         logger.warning("Compiled programs are not kept: %s. JAX_COMPILATION_CACHE_DIR names another folder.", problem)
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
         jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)  # What is there is still read.
         if not os.access(folder, os.R_OK | os.X_OK):
             jax.config.update("jax_enable_compilation_cache", False)
+    elif "://" in folder:
+        logger.info("The compile cache %s is remote, so it keeps programs but not what XLA's autotuner finds.", folder)
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # XLA would fail on any but a local path.
     elif folder == str(own):  # Any other may hold a trainer's programs too.
         _trim(own)
 
 
-def _why_unwritable(folder: Path) -> OSError | None:
+def _why_unwritable(folder: str) -> str | None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-            probe.write(b"0")
-    except OSError as error:
-        return error
+        probe = epath.Path(folder, f".{uuid.uuid4()}")  # as JAX opens it
+        probe.parent.mkdir(parents=True, exist_ok=True)
+        probe.write_bytes(b"0")
+        probe.unlink()
+    except Exception as error:  # Each kind of storage has its own.
+        return f"{folder} cannot be written ({type(error).__name__}: {one_line(error)[:200]})"
     return None
 
 

@@ -37,3 +37,15 @@ def test_our_own_folder_drops_what_was_read_longest_ago_and_anothers_is_left_alo
     assert kept() == {"read lately", "new"}
     assert settings["jax_compilation_cache_dir"] == str(folder)
     assert "jax_persistent_cache_enable_xla_caches" not in settings
+
+
+def test_a_remote_folder_keeps_programs_and_is_kept_from_the_autotuner(settings, monkeypatch, tmp_path, log):
+    monkeypatch.setattr(compile_cache.epath, "Path", lambda _, name: tmp_path / name)
+    with log.at_level("INFO", "jaxserve"):
+        use(monkeypatch, "gs://bucket/cache")
+    assert settings == {
+        "jax_compilation_cache_dir": "gs://bucket/cache",
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_enable_xla_caches": "none",
+    }
+    assert (len(log.records), list(tmp_path.iterdir())) == (1, [])

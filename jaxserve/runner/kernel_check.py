@@ -171,14 +171,18 @@ def compare(calls: Sequence[Call], backend: Backend, device: jax.Device) -> list
     ]
     outcomes = {key: _passed[key] for key in keys if key in _passed}
     compilers = concurrent.futures.ThreadPoolExecutor(8)
-    try:
+
+    def compile_all() -> dict[tuple[Call, Form, Backend, jax.Device], Any]:
         programs = {key: _compiling(*key, compilers) for key in keys if key not in outcomes}
         # A compiler that is still at work when a kernel hangs may wait for the device, and hold up the exit.
-        compiling = [future for pair in programs.values() for future in pair]
-        if concurrent.futures.wait(compiling, _COMPILE_SECONDS).not_done:
-            raise StartupError(
-                f"The kernels did not compile in {_COMPILE_SECONDS} s. Use --kernels xla. {PLEASE_REPORT}"
-            )
+        concurrent.futures.wait([future for pair in programs.values() for future in pair])
+        return programs
+
+    try:
+        programs = within(_COMPILE_SECONDS, compile_all)
+    except TimeoutError:
+        advice = f"Use --kernels xla. {PLEASE_REPORT}"
+        raise StartupError(f"The kernels did not compile in {_COMPILE_SECONDS} s. {advice}") from None
     finally:
         compilers.shutdown(wait=False, cancel_futures=True)
     for key, (on_host, on_device) in programs.items():

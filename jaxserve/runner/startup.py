@@ -22,13 +22,14 @@ from jaxserve.engine.engine import Engine
 from jaxserve.engine.plan import Capacity
 from jaxserve.engine.request import ONLY_TEXT
 from jaxserve.errors import StartupError, explaining_out_of_memory
-from jaxserve.layers.split import MESH_AXIS, Split
+from jaxserve.layers.split import Split
 from jaxserve.models import build_model
 from jaxserve.models.base import CausalLM
 from jaxserve.models.calls import Call, calls_of
 from jaxserve.models.loading import load_tower, load_weights, randomise_weights
 from jaxserve.models.overrides import check_overrides
 from jaxserve.models.storage import has_fp8
+from jaxserve.runner.collectives import start_collectives
 from jaxserve.runner.device import Device, open_devices
 from jaxserve.runner.hosts import Hosts, Leader
 from jaxserve.runner.kernel_check import check_kernels
@@ -178,8 +179,8 @@ def _start_runner(
     else:
         logger.warning("KERNELS NOT CHECKED. With --no-check-kernels, a faulty kernel gives wrong answers unnoticed.")
     _announce(setup)
-    if setup.device.is_gpu:
-        _start_collectives(setup.mesh)
+    if setup.device.is_gpu and setup.mesh.size > 1:
+        start_collectives(setup.mesh, check=config.check_kernels)
     # A server on CPU answers text while its tower loads. On a GPU, running out of memory must stop start-up.
     tower_is_late = bool(warm_up and setup.model.tower and not setup.device.is_gpu)
     setup.load_weights(with_tower=not tower_is_late)
@@ -191,16 +192,6 @@ def _start_runner(
     hosts.gather(None)  # Host 0 must not report ready while another is still loading.
     logger.info("The engine started in %.1f s.", time.monotonic() - started)
     return runner, setup
-
-
-def _start_collectives(mesh: jax.sharding.Mesh) -> None:
-    """NCCL starts with the first all-reduce. If it cannot, that should show before the weights are read."""
-    if mesh.size > 1:
-        logger.info("Starting NCCL. If this hangs, set NCCL_DEBUG=INFO.")
-        total = jax.shard_map(
-            lambda: jax.lax.psum(jax.lax.axis_index(MESH_AXIS), MESH_AXIS), mesh=mesh, in_specs=(), out_specs=jax.P()
-        )
-        jax.jit(total)().block_until_ready()
 
 
 def _announce(setup: Setup) -> None:

@@ -53,6 +53,7 @@ class DeviceRunner:
         self._decoded: Download | None = None
         self._uploaded: tuple[bytes, Any] = b"", None
         self._blank_masks: dict[int, Masks] = {}  # by rows
+        self._queued: list[Any] = []  # the uploads of the step that is being launched
         jax.block_until_ready((self.cache, self._sampler, self._history))  # Running out of memory belongs to start-up.
         self._compiles_at_start = _compiles.count
 
@@ -79,7 +80,7 @@ class DeviceRunner:
         (forwarded, decoded), self._forwarded, self._decoded = (self._forwarded, self._decoded), None, None
         if decoded:
             assert not constraints
-            return lambda: decoded.fetch().result()
+            return self._awaiting(decoded, lambda: decoded.fetch().result())
         assert forwarded is not None
         rows = self._programs.row_ladder.fit(len(plan.slots))
         stages = Stages.asked_by(self._settings[plan.slots[plan.samples]])
@@ -104,7 +105,8 @@ class DeviceRunner:
                 self._sample(self._forward(programs.step_size(1), _IDLE), rows, stages, masks, _IDLE.to_score)()
             for decode in programs.joined.decode.values():
                 for rows in decode.sizes:
-                    self._decode(decode, rows, programs.joined.tokens(rows), _IDLE).fetch()
+                    self._decoded = self._decode(decode, rows, programs.joined.tokens(rows), _IDLE)
+                    self.sample(_IDLE, {})()
         self._compiles_at_start = _compiles.count
 
     def _decode(self, program: Program, rows: int, size: int, plan: Plan) -> Download:
@@ -121,6 +123,7 @@ class DeviceRunner:
         packed = UploadLayout.of(size, self._capacity).pack(plan, self._settings[plan.slots])
         if (content := packed.tobytes()) != self._uploaded[0]:  # Between turns of a page, decode steps are all alike.
             self._uploaded = content, self._staged(packed)[0]
+        self._queued.append(self._uploaded[1])
         return self._uploaded[1]
 
     def _sample(
@@ -137,16 +140,34 @@ class DeviceRunner:
         for array in jax.tree.leaves((sampled, drafts, prompt_scores)):
             array.copy_to_host_async()  # Now, or the copy would queue behind the next forward pass.
 
-        def wait() -> Result:
+        def read() -> Result:
             fields = zip(*jax.device_get(prompt_scores), strict=True)
             whole = sampled.fetch()._replace(drafts=None if drafts is None else np.asarray(drafts))
             return whole.result(Scores(*map(np.concatenate, fields)) if prompt_scores else None)
+
+        return self._awaiting((sampled, drafts), read)
+
+    def _awaiting(self, downloads: Any, read: Callable[[], Result]) -> Callable[[], Result]:
+        """Keeps a step's uploads and downloads until every device has finished it.
+
+        XLA frees a buffer as soon as it is dropped, since a device reuses its memory in the order of its queue. The
+        host does not: it would write the next upload over one that the device has yet to read.
+        """
+        uploads, self._queued = self._queued, []
+
+        def wait() -> Result:
+            for array in jax.tree.leaves(downloads):
+                array.block_until_ready()
+            uploads.clear()
+            return read()
 
         return wait
 
     def _staged(self, *values: int | np.ndarray) -> list[Any]:
         arrays = (np.array(value, np.int32) if isinstance(value, int) else value for value in values)
-        return list(map(self._programs.shapes.stage, arrays))
+        staged = list(map(self._programs.shapes.stage, arrays))
+        self._queued += staged
+        return staged
 
     def _staged_masks(self, masks: Masks, rows: int) -> Masks:
         if rows not in self._blank_masks:

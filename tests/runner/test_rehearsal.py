@@ -1,6 +1,7 @@
 """The GPU path from start to finish, on XLA's real runtime and a driver that computes nothing."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -38,13 +39,33 @@ sampling = SamplingParams(temperature=0.7, top_p=0.95, max_tokens=512)
 (output,) = llm.generate(["Write a short poem about the ocean."], sampling)
 print(json.dumps([len(output.outputs[0].token_ids), communicators, counts()]))
 """
+CROWDED = """
+import json, sys
+from jaxserve import LLM
+from jaxserve.engine.request import Request, Sampling
+from tests.support.null_driver import counts
+options = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 16, "tensor_parallel_size": 2}
+engine = LLM(sys.argv[1], dtype="bfloat16", check_kernels=False, **options)._local.engine
+for turn in range(3):  # The first two compile and record, which lets the cards catch up.
+    prompt = list(range(turn + 1, turn + 81))
+    engine.add(Request(4 * turn, prompt, Sampling(3)))
+    for _ in range(4):
+        engine.step()
+    for at in (1, 2, 3):
+        engine.add(Request(4 * turn + at, prompt[: 16 * at] + [at], Sampling(3, logit_bias={at: 5.0})))
+    while engine.busy:
+        engine.step()
+print(json.dumps([engine.stats().prefix_hits, counts()]))
+"""
 TWO_ENGINES = """
-import sys
+import json, sys
 from jaxserve import LLM, SamplingParams
+from tests.support.null_driver import counts
 for _ in range(2):
-    llm = LLM(sys.argv[1], dtype="bfloat16", gpu_memory_utilization=0.5, check_kernels=False)
+    llm = LLM(sys.argv[1], dtype="bfloat16", check_kernels=False, **json.loads(sys.argv[2]))
     (output,) = llm.generate({"prompt_token_ids": [1, 2]}, SamplingParams(max_tokens=1, ignore_eos=True))
     print(len(output.outputs[0].token_ids))
+print(counts()["peak bytes"])
 """
 
 
@@ -94,6 +115,7 @@ def test_a_setup_starts_from_its_command_answers_and_stops(driver, shared_models
             firsts = "cuModuleLoadData", "cuGraphInstantiateWithFlags"
             assert [after[call] for call in firsts] == [ready[call] for call in firsts]
         assert 0.9 * allowed < after["peak bytes"] <= allowed
+        assert after["uploads overwritten"] == 0
         engine = server.engine
         server.process.terminate()
         assert server.process.wait(60) == 0
@@ -129,11 +151,31 @@ def test_a_steady_step_is_one_replay(driver, shared_models, tmp_path, cards, opt
 
 
 @slow
-@pytest.mark.parametrize(("cache", "line"), [("/dev/null/cache", "are not kept"), ("memory://cache", "is remote")])
-def test_a_second_engine_fits_the_share_of_the_first_and_an_odd_cache_costs_a_line(driver, seeded, cache, line):
+def test_no_upload_is_overwritten_while_it_waits_in_a_cards_queue(driver, seeded):
+    env = null_driver.environment(driver, count=2, busy_us=50_000)
+    hits, calls = json.loads(run_python(CROWDED, seeded("llama"), env=env).stdout)
+    assert hits >= 3 * (16 + 32 + 48)
+    assert (calls["uploads overwritten"], calls["late uploads"] > 50) == (0, True)
+
+
+@slow
+def test_a_wrong_sum_between_cards_stops_start_up(driver):
+    program = "import jax\nfrom jaxserve.runner.collectives import *\n"
+    program += "start_collectives(jax.sharding.Mesh(jax.devices(), (MESH_AXIS,)), check=True)"
+    on_cpu = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    run_python(program, env=on_cpu)
+    with pytest.raises(AssertionError, match="wrong sum on GPU 0, 1"):
+        run_python(program, env=null_driver.environment(driver, count=2))
+
+
+@slow
+@pytest.mark.parametrize("cache", ["/dev/null/cache", "nowhere://cache"])
+def test_engines_keep_to_their_share_of_a_card_and_an_odd_cache_costs_a_line(driver, seeded, cache):
     env = null_driver.environment(driver) | {"JAX_COMPILATION_CACHE_DIR": cache}
     env["XLA_FLAGS"] = ""  # It is the autotuner that fails on such a cache.
-    done = run_python(TWO_ENGINES, seeded("llama"), env=env)
-    assert done.stdout.split() == ["1", "1"]
-    assert line in done.stderr
+    done = run_python(TWO_ENGINES, seeded("llama"), '{"gpu_memory_utilization": 0.5}', env=env)
+    *tokens, peak = map(int, done.stdout.split())
+    assert tokens == [1, 1]
+    assert 0.48 < peak / GPUS["h100"].memory <= 0.5
+    assert "Compiled programs are not kept" in done.stderr
     assert "Warning" not in done.stderr

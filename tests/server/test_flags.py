@@ -2,13 +2,11 @@
 
 import dataclasses
 import logging
-import subprocess
-import sys
 import typing
 
 import pytest
 
-from jaxserve import RequestError, SamplingParams, StartupError
+from jaxserve import LLM, RequestError, SamplingParams, StartupError
 from jaxserve.config import EngineConfig, ServerConfig
 from jaxserve.flags import parse_flags
 from jaxserve.options import as_flag, build_config
@@ -22,6 +20,9 @@ TESTED = {
     "models/test_exactness.py": {
         "test_16_bit_types_are_off_by_rounding_only": "dtype",
         "test_the_triton_source_gives_them_too": "kernels",
+    },
+    "runner/test_rehearsal.py": {
+        "test_engines_keep_to_their_share_of_a_card_and_an_odd_cache_costs_a_line": "gpu_memory_utilization",
     },
     "models/test_images.py": {
         "test_processor_kwargs_set_the_size_of_images": "mm_processor_kwargs",
@@ -43,9 +44,7 @@ TESTED = {
     },
     "server/test_completions.py": {"test_the_small_routes": "model"},
     "server/test_flags.py": {
-        "test_the_memory_share_reaches_jax_and_the_token_budget_the_scheduler": (
-            "gpu_memory_utilization max_num_batched_tokens"
-        ),
+        "test_the_token_budget_reaches_the_scheduler": "max_num_batched_tokens",
         "test_auto_tool_choice_can_be_turned_off": "enable_auto_tool_choice",
     },
     "server/test_hosts.py": {
@@ -147,11 +146,6 @@ def test_auto_tool_choice_can_be_turned_off(seeded):
 
 
 @pytest.mark.slow
-def test_the_memory_share_reaches_jax_and_the_token_budget_the_scheduler(seeded):
-    """The share means nothing on a CPU, so this shows only that JAX is told it in time."""
-    script = f"""
-import os, jaxserve
-llm = jaxserve.LLM({str(seeded("llama"))!r}, gpu_memory_utilization=0.45, max_num_batched_tokens=48)
-print(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"], llm._local.engine.scheduler.capacity.max_num_batched_tokens)
-"""
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b"0.45 48\n"
+def test_the_token_budget_reaches_the_scheduler(seeded):
+    llm = LLM(seeded("llama"), max_num_batched_tokens=48)
+    assert llm._local.engine.scheduler.capacity.max_num_batched_tokens == 48

@@ -1,10 +1,12 @@
 """Files as people save them, and files that are no good."""
 
+import io
 import struct
 import zlib
 
 import numpy as np
 import PIL.Image
+import PIL.ImageCms
 import PIL.ImageOps
 import pytest
 from hypothesis import example, given
@@ -42,8 +44,8 @@ def jpeg_header(width, height):
     return file[:at] + struct.pack(">HH", height, width) + file[at + 4 :]
 
 
-def png(width, height, depth=8, colour_type=2, rows=b"", key=b""):
-    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+def png(width, height, depth=8, colour_type=2, rows=b"", key=b"", interlaced=False):
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, interlaced)
     start = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + (chunk(b"tRNS", key) if key else b"")
     return start + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
@@ -122,6 +124,7 @@ METADATA = {
     "1.1 MB of XMP": chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + LONG),
     "a long comment": chunk(b"zTXt", b"Comment\0\0" + LONG),
     "a large colour profile": chunk(b"iCCP", b"Printer\0\0" + LONG),
+    "an empty colour profile": chunk(b"iCCP", b"Printer\0"),
     "a wrong checksum": chunk(b"tEXt", b"Software\0editor")[:-1] + b"?",
     "a short chunk": chunk(b"pHYs", b"\0"),
 }
@@ -164,7 +167,7 @@ BAD = {
     "a bomb": (png(9000, 9000), "too large"),
     "a larger bomb": (png(60000, 60000), "too large"),
     "a JPEG bomb": (jpeg_header(20000, 20000), "too large"),
-    "a sliver": (png(1, 201), "aspect ratio of 1 x 201"),
+    "a sliver": (png(1, 201, rows=bytes(804)), "aspect ratio of 1 x 201"),
     "an array of floats": (np.zeros((4, 4, 3)), "must be uint8"),
     "32 bits": (RGB.convert("I"), "no known range"),
 }
@@ -174,6 +177,72 @@ BAD = {
 def test_a_bad_image_is_refused_with_its_cause(name):
     with pytest.raises(RequestError, match=BAD[name][1]):
         prepare(BAD[name][0], UNSCALED)
+
+
+JPEGS = {
+    "baseline": {},
+    "optimised": {"optimize": True, "subsampling": 0, "quality": 100},
+    "progressive": {"progressive": True},
+    "restart markers": {"restart_marker_blocks": 2},
+    "a thumbnail": {"comment": saved(RGB, "JPEG")},
+}
+
+
+@pytest.mark.parametrize("name", JPEGS)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_that_was_cut_and_then_closed_is_not_filled_in(name, mode):
+    for picture in (RGB, PIL.Image.new("RGB", (16, 16)), PIL.Image.fromarray(NOISE)):
+        file = saved(picture.convert(mode), "JPEG", **JPEGS[name])
+        expected = PIL.Image.open(io.BytesIO(file)).convert("RGB").tobytes()
+        for whole in (file, file + b"a motion photo's video \xff\xda", file[:-2] + b"\xff\xff\xff\xd9"):
+            assert prepare(whole, UNSCALED).pixels == expected
+    # A progressive file's last scan adds only the last bit of fine detail.
+    for end in range(200, file.rindex(b"\xff\xda") if name == "progressive" else len(file) - 40, 97):
+        with pytest.raises(RequestError, match="corrupt"):
+            prepare(file[:end] + b"\xff\xd9", UNSCALED)
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour_type", "interlaced", "size"),
+    [(8, 2, False, 5 * 40), (1, 0, False, 5 * 3), (16, 6, False, 5 * 105), (8, 0, True, 3 + 3 + 5 + 8 + 8 + 21 + 28)],
+)
+def test_a_png_needs_every_byte_of_its_rows(depth, colour_type, interlaced, size):
+    whole, short = (png(13, 5, depth, colour_type, bytes(n), interlaced=interlaced) for n in (size, size - 1))
+    assert prepare(whole, UNSCALED).tokens == 1
+    with pytest.raises(RequestError, match="lacks some of its pixels"):
+        prepare(short, UNSCALED)
+
+
+def test_a_gif_with_fewer_rows_than_it_declares_is_not_filled_in():
+    file = saved(RGB.quantize(), "GIF", interlace=False)
+    with pytest.raises(RequestError, match="corrupt"):
+        prepare(file.replace(struct.pack("<HH", 48, 32), struct.pack("<HH", 48, 64)), UNSCALED)
+
+
+SRGB = PIL.ImageCms.ImageCmsProfile(PIL.ImageCms.createProfile("sRGB")).tobytes()
+RED_FOR_BLUE = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+
+
+@pytest.mark.parametrize(
+    ("format", "mode"), [("PNG", "RGB"), ("PNG", "RGBA"), ("PNG", "P"), ("JPEG", "RGB"), ("WEBP", "RGB")]
+)
+def test_a_colour_profile_is_applied_and_that_of_srgb_changes_nothing(format, mode):
+    def file(profile):
+        return saved(RGB.quantize() if mode == "P" else RGB.convert(mode), format, icc_profile=profile, lossless=True)
+
+    for given_as in (file(RED_FOR_BLUE), PIL.Image.open(io.BytesIO(file(RED_FOR_BLUE)))):
+        assert_shows(given_as, PIXELS[..., ::-1], 4)
+    for idle in (SRGB, b"damaged", SRGB[:200], RED_FOR_BLUE.replace(b"RGB XYZ ", b"CMYKXYZ ")):
+        assert prepare(file(idle), UNSCALED) == prepare(file(None), UNSCALED)
+
+
+def test_a_grey_profile_is_applied():
+    grey = SRGB.replace(b"RGB XYZ ", b"GRAYXYZ ").replace(b"rTRC", b"kTRC")
+    at = grey.index(b"para")
+    linear = grey[:at] + b"curv" + bytes(8) + grey[at + 12 :]
+    for picture in (GREY, GREY.astype(np.uint16) * 257, RGB.convert("LA")):
+        shown = np.where(GREY, 255 * (1.055 * (GREY / 255) ** (1 / 2.4) - 0.055), 0)
+        assert_shows(saved(picture, icc_profile=linear), shown, 1)
 
 
 def test_the_key_follows_the_pixels_their_shape_and_the_salt_but_not_the_file():

@@ -1,4 +1,4 @@
-"""Opens an image file from its header, within bounds on what decoding it may take."""
+"""Opens an image file without decoding it, within bounds on what decoding it may take."""
 
 import io
 import zlib
@@ -9,32 +9,37 @@ import PIL.JpegImagePlugin
 import PIL.PngImagePlugin
 
 from jaxserve.errors import RequestError
+from jaxserve.text.images.missing import check_png_rows, strict_jpeg
 
 MOST_PIXELS = 1 << 26  # 8192 x 8192, as decoded
 _MOST_JPEG_SAMPLES = 1 << 29  # A progressive file takes two bytes for each, at whatever scale it is decoded.
 _PNG_START, _JPEG_START = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 _PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
-_ORIENTATION_KEYWORDS = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
+# The chunks, and the keywords of text chunks, that give a PNG's orientation and colours.
+_PNG_METADATA = (b"eXIf", b"iCCP", b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
 def open_file(file: bytes) -> tuple[PIL.Image.Image, tuple[int, int]]:
     """The picture, which for a very large JPEG is at a reduced scale, and its full width and height."""
     if file.startswith(_JPEG_START):
         return _open_jpeg(file)
-    if file.startswith(_PNG_START):
-        file = b"".join(_needed_chunks(file))
+    if chunks := file.startswith(_PNG_START) and list(_needed_chunks(file)):
+        file = b"".join([_PNG_START, *chunks])
     try:  # Pillow's other decoders are seldom needed, and less well tried.
         picture = PIL.Image.open(io.BytesIO(file), formats=("PNG", "WEBP", "GIF"))
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
         raise _too_large(f"{MOST_PIXELS} pixels") from None
     if picture.width * picture.height > MOST_PIXELS:
         raise _too_large(f"{MOST_PIXELS} pixels")
+    if chunks:
+        check_png_rows(chunks)
     return _with_8_bit_key(picture, file), picture.size
 
 
 def _open_jpeg(file: bytes) -> tuple[PIL.Image.Image, tuple[int, int]]:
-    picture = PIL.JpegImagePlugin.JpegImageFile(io.BytesIO(file))  # `open` would refuse a phone's 200 megapixels.
+    # `open` would refuse a phone's 200 megapixels.
+    picture = PIL.JpegImagePlugin.JpegImageFile(io.BytesIO(strict_jpeg(file)))
     width, height = picture.size
     densities = [across * down for _, across, down, _ in picture.layer]
     if width * height * sum(densities) > _MOST_JPEG_SAMPLES * max(densities):
@@ -47,13 +52,12 @@ def _open_jpeg(file: bytes) -> tuple[PIL.Image.Image, tuple[int, int]]:
 
 def _needed_chunks(png: bytes) -> Iterator[bytes]:
     """A viewer shows a PNG whatever its metadata. Pillow refuses one where that is large or damaged."""
-    yield _PNG_START
-    at, wanted = len(_PNG_START), set(_ORIENTATION_KEYWORDS)
+    at, wanted = len(_PNG_START), set(_PNG_METADATA)
     while at < len(png):
         chunk = png[at : at + int.from_bytes(png[at : at + 4]) + 12]
         at += len(chunk)
         kind, data = chunk[4:8], chunk[8:-4]
-        keyword = b"exif" if kind == b"eXIf" else data[:80].partition(b"\0")[0] if kind in _PNG_TEXT_CHUNKS else None
+        keyword = data[:80].partition(b"\0")[0] if kind in _PNG_TEXT_CHUNKS else kind
         if kind in _PNG_PIXEL_CHUNKS:
             yield chunk
         elif keyword in wanted:
@@ -65,7 +69,7 @@ def _needed_chunks(png: bytes) -> Iterator[bytes]:
 def _can_be_read(kind: bytes, data: bytes) -> bool:
     try:
         PIL.PngImagePlugin.PngStream(io.BytesIO(data)).call(kind, 0, len(data))
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, IndexError):
         return False
     return True
 

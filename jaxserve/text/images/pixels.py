@@ -11,6 +11,7 @@ import PIL.Image
 
 from jaxserve.engine.request import MOST_ASPECT, Image, ImageFormat
 from jaxserve.errors import RequestError
+from jaxserve.text.images.colours import as_srgb
 from jaxserve.text.images.files import open_file
 
 _TURNS = {  # by EXIF orientation
@@ -27,7 +28,7 @@ _TURNS = {  # by EXIF orientation
 def prepare(given: bytes | np.ndarray | PIL.Image.Image, format: ImageFormat, salt: str | None = None) -> Image:
     """Images with different salts have different keys."""
     with _decoding(given) as (stored, (width, height)):
-        picture = _as_rgb(_upright(stored))
+        picture = as_srgb(_upright(stored))
     if picture.size != stored.size:  # It was turned on its side.
         width, height = height, width
     rows, columns = grid_for(height, width, format)
@@ -41,7 +42,7 @@ def prepare(given: bytes | np.ndarray | PIL.Image.Image, format: ImageFormat, sa
 
 
 def count_tokens(given: bytes | np.ndarray | PIL.Image.Image, format: ImageFormat) -> int:
-    """From the header alone."""
+    """No pixels are decoded."""
     with _decoding(given) as (_, (width, height)):
         return math.prod(grid_for(height, width, format))
 
@@ -100,18 +101,3 @@ def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
     with contextlib.suppress(Exception):
         turn = _TURNS.get(picture.getexif().get(PIL.ExifTags.Base.Orientation, 1))
     return picture if turn is None else picture.transpose(turn)
-
-
-def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """What is transparent becomes white."""
-    if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey, and not scale it.
-        grey = np.asarray(picture)
-        shown = (grey >> 8).astype(np.uint8)
-        shown[grey == picture.info.get("transparency", -1)] = 255
-        picture = PIL.Image.fromarray(shown)
-    if picture.has_transparency_data:
-        # `alpha_composite` would hold the GIL throughout, and pause every stream.
-        front = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-        picture = PIL.Image.new("RGB", picture.size, "white")
-        picture.paste(front, mask=front)
-    return picture if picture.mode == "RGB" else picture.convert("RGB")

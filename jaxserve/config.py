@@ -149,9 +149,11 @@ class ServerConfig(EngineConfig):
     )
     ssl_certfile: str | None = option(None, "serve HTTPS with this PEM certificate")
     ssl_keyfile: str | None = option(None, "its key, unless that is in the same file")
-    ssl_ca_certs: str | None = option(None, "the authorities that clients' certificates are checked against")
-    ssl_cert_reqs: int = option(
-        0, "a client's certificate is 0 ignored, 1 optional or 2 required", (lambda value: 0 <= value <= 2, "0, 1 or 2")
+    ssl_ca_certs: str | None = option(None, "require of each client a certificate from one of these authorities")
+    ssl_cert_reqs: int | None = option(
+        None,
+        "a client's certificate is 0 ignored, 1 optional or 2 required (2 with --ssl-ca-certs, else 0)",
+        (lambda value: 0 <= value <= 2, "0, 1 or 2"),
     )
     ssl_ciphers: str | None = option(None, "an OpenSSL cipher list, for TLS 1.2")
     allowed_hosts: list[str] = option(

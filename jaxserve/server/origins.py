@@ -15,8 +15,9 @@ from jaxserve.config import ServerConfig
 from jaxserve.server.errors import error_response
 from jaxserve.server.listening import is_loopback
 
-# No public DNS serves these, so no site can rebind them: IPv6 addresses, single labels, and names of this machine.
+# No public DNS serves these, so no site can rebind them: addresses, single labels, and names of this machine.
 _LOCAL_NAME = re.compile(r"\[.*\]|[^.]*|[\d.]+|.*\.localhost|localhost\.|host\.(docker|containers)\.internal")
+_PRIVATE_NAME = re.compile(r".*\.(local|internal|svc|home\.arpa)\.?")  # Nor these, which a network's own DNS serves.
 
 
 class Origins:
@@ -35,10 +36,10 @@ class Origins:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(Headers(scope=scope))
+        refusal = self._refusal(scope["method"], Headers(scope=scope))
         await (error_response(HTTPException(403, refusal)) if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> str | None:
+    def _refusal(self, method: str, headers: Headers) -> str | None:
         origin, host = headers.get("origin", "").lower(), headers.get("host", "").lower()
         if origin and not self._origins.isdisjoint({origin, "*"}):
             return None
@@ -49,8 +50,19 @@ class Origins:
         if is_foreign and headers.get("sec-fetch-dest") != "document" and "*" not in self._origins:
             return "Pages from other origins may not use this server, unless --allowed-origins names them."
         name = re.sub(r":\d*$", "", host)
-        is_known = _LOCAL_NAME.fullmatch(name) or not self._names.isdisjoint({name, "*"})
-        is_browser = origin or "Gecko" in headers.get("user-agent", "")  # Every browser claims that engine.
-        if not is_known and (self._checks_every_name or is_browser):
+        if _LOCAL_NAME.fullmatch(name) or not self._names.isdisjoint({name, "*"}):
+            return None
+        if (
+            self._checks_every_name
+            or origin
+            or (_may_be_a_pages_get(method, headers) and not _PRIVATE_NAME.fullmatch(name))
+        ):
             return f"This server does not know the host name {name}. If that name is yours, add it to --allowed-hosts."
         return None
+
+
+def _may_be_a_pages_get(method: str, headers: Headers) -> bool:
+    """A page's other methods all carry its origin. It can change its user agent and its language, but drop neither."""
+    is_node = "sec-fetch-mode" in headers and "sec-fetch-site" not in headers  # Browsers send both, or neither.
+    has_language = "accept-language" in headers and not is_node
+    return method in ("GET", "HEAD") and (has_language or "Gecko" in headers.get("user-agent", ""))

@@ -19,7 +19,8 @@ def tls_context(config: ServerConfig) -> ssl.SSLContext | None:
     certificate, key, authorities = (_file(config, name) for name in ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs"))
     assert certificate is not None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.verify_mode = ssl.VerifyMode(config.ssl_cert_reqs)
+    default = ssl.CERT_REQUIRED if authorities else ssl.CERT_NONE
+    context.verify_mode = default if config.ssl_cert_reqs is None else ssl.VerifyMode(config.ssl_cert_reqs)
     try:
         problem = "--ssl-certfile and --ssl-keyfile must be a certificate and its unencrypted key, in PEM"
         context.load_cert_chain(certificate, key, password="")  # Or OpenSSL would ask on the terminal.

@@ -203,7 +203,7 @@ def test_tls_with_client_certificates_on_a_quiet_server_without_pages(seeded, pe
         return context
 
     cipher, other_cipher = "ECDHE-RSA-AES256-GCM-SHA384", "ECDHE-RSA-AES128-GCM-SHA256"
-    tls = {"ssl_certfile": pem[0], "ssl_keyfile": pem[1], "ssl_ca_certs": pem[0], "ssl_cert_reqs": 2}
+    tls = {"ssl_certfile": pem[0], "ssl_keyfile": pem[1], "ssl_ca_certs": pem[0]}
     flags = [*as_flags(SMALL | tls | {"ssl_ciphers": cipher, "log_stats_interval": 0.1}), "--enforce-eager"]
     flags += ["--disable-fastapi-docs", "--disable-log-stats", "--disable-uvicorn-access-log"]
     with running_server(seeded("llama"), *flags, env=os.environ | {"VLLM_API_KEY": KEY}, verify=client()) as server:
@@ -242,3 +242,11 @@ def test_the_log_level_quietens_the_http_server_and_it_listens_only_where_it_is_
 def test_bad_tls_files_stop_start_up(pem, files, message):
     with pytest.raises(StartupError, match=message):
         tls_context(ServerConfig(**{name: [*pem, "gone"][at] for name, at in files.items()}))
+
+
+def test_authorities_alone_require_a_clients_certificate(pem):
+    def mode(**options):
+        return tls_context(ServerConfig(ssl_certfile=pem[0], ssl_keyfile=pem[1], **options)).verify_mode
+
+    assert mode() == ssl.CERT_NONE
+    assert [mode(ssl_ca_certs=pem[0], ssl_cert_reqs=asked) for asked in (None, 0, 1, 2)] == [2, 0, 1, 2]

@@ -35,6 +35,14 @@ IMAGE_TAG = {"sec-fetch-site": "cross-site", "sec-fetch-dest": "image"}
         (OPEN, {"origin": SITE}, ORIGINS),
         (OPEN, {"host": "a.example:8000", "origin": "http://a.example:8000"}, HOSTS),
         (OPEN, {"host": "a.example:8000", "user-agent": BROWSER}, HOSTS),
+        # Firefox lets a page set both of these.
+        *[
+            (OPEN, {"host": "a.example", "user-agent": "curl/8", "accept-language": to}, HOSTS)
+            for to in ("en", "*", "")
+        ],
+        (OPEN, {"host": "a.local.example", "accept-language": "en"}, HOSTS),
+        (OPEN, {"host": "llm.example", "accept-language": "*", "sec-fetch-mode": "cors"}, None),  # Node's fetch
+        *[(OPEN, {"host": host, "accept-language": "en"}, None) for host in ("mini.local", "llm.prod.svc:8000")],
         ("--allowed-hosts LLM.example", {"host": "llm.example", "origin": "https://llm.example"}, None),
         ("--allowed-hosts *", {"host": "a.example"}, None),
         ("--allowed-hosts *", {"origin": SITE}, ORIGINS),
@@ -48,11 +56,25 @@ def test_a_page_or_a_name_that_is_not_allowed_is_told_the_flag(flags, headers, r
     async def ask():
         app = Origins(Response(), parse_flags(ServerConfig, ["m", *flags.split()]))
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-            return await client.post("http://localhost:8000/", headers=headers)
+            return await client.get("http://localhost:8000/", headers=headers)
 
     response = asyncio.run(ask())
     assert response.status_code == (403 if remedy else 200)
     assert not remedy or remedy in response.json()["error"]["message"]
+
+
+def test_a_program_may_post_to_any_name_of_an_open_server_whatever_it_calls_itself():
+    async def ask(**more):
+        app = Origins(Response(), ServerConfig(host="0.0.0.0"))
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            headers = {"user-agent": BROWSER, "accept-language": "en"} | more
+            return (await client.post("http://llm.example/", headers=headers)).status_code
+
+    assert [asyncio.run(ask(**more)) for more in ({}, {"origin": "http://llm.example"}, {"origin": "null"})] == [
+        200,
+        403,
+        403,
+    ]
 
 
 def test_no_route_of_a_default_server_serves_another_origin_or_a_rebound_name(server):

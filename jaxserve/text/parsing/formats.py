@@ -86,10 +86,8 @@ def choose_format(formats: Mapping[str, Format], named: str | None, template: st
         raise StartupError(f"{flag} {named} is unknown. The choices are {', '.join(formats)} and none.")
     recognised = recognise(formats, template)
     chosen = named or recognised
-    if chosen != "none" and formats[chosen] != formats.get(recognised):
-        found = "shows no such format" if recognised == "none" else f"uses {recognised}"
-        logger.warning(
-            "%s %s contradicts the chat template, which %s. Leave the flag out to follow it.", flag, chosen, found
-        )
+    if "none" not in (chosen, recognised) and formats[chosen] != formats[recognised]:
+        message = "%s %s contradicts the chat template, which uses %s. Leave the flag out to follow it."
+        logger.warning(message, flag, chosen, recognised)
     logger.info("%s %s%s", flag, chosen, "" if named else " (from the chat template)")
     return formats.get(chosen)

@@ -8,6 +8,7 @@ import logging
 import math
 import resource
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,6 +27,8 @@ from jaxserve.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_TAKE_SALTS = ("jaxserve", "vllm")  # as `owned_by`. Other servers may refuse a field that they do not know.
+
 
 def bench(flags: argparse.Namespace) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -42,7 +45,10 @@ class _Bench:
         self.flags, self.loop = flags, loop
         self.client = Client(flags.base_url, flags.headers, insecure=flags.insecure)
         self.date = time.strftime("%Y%m%d-%H%M%S")
+        self.salt: str | None = None  # Earlier commands' prompts are then no cache hits, though they are the same.
         self.model_name, self.model_id = self._find_model()
+        with contextlib.suppress(StartupError):  # With --model, the server need list none.
+            self.salt = uuid.uuid4().hex if self._listed_model().get("owned_by") in _TAKE_SALTS else None
         self.tokenizer_id = None if flags.skip_tokenizer_init else flags.tokenizer or self.model_id
         self.tokenizer = _load_tokenizer(self.tokenizer_id) if self.tokenizer_id else None
         prompt_random, self.arrival_random = np.random.default_rng(flags.seed).spawn(2)
@@ -71,14 +77,14 @@ class _Bench:
         deadline = time.monotonic() + flags.ready_check_timeout_sec
         while True:
             try:
-                name, source = (flags.model, flags.model) if flags.model else self._listed_model()
-                self.model_name = flags.served_model_name or name
+                model = {"id": flags.model} if flags.model else self._listed_model()
+                self.model_name = flags.served_model_name or model["id"]
                 if flags.ready_check_timeout_sec:
                     timeout = max(deadline - time.monotonic(), 1)
                     probe = stream(self.client, flags.endpoint, self._body(Prompt("Ready?", 1)), timeout)
                     if failure := self.loop.run(probe).failure:
                         raise StartupError(f"{flags.base_url} is not ready ({failure}).")
-                return self.model_name, source
+                return self.model_name, model.get("root") or model["id"]
             except StartupError:
                 if time.monotonic() >= deadline:
                     raise
@@ -86,11 +92,11 @@ class _Bench:
             finally:
                 self.client.close()
 
-    def _listed_model(self) -> tuple[str, str]:
+    def _listed_model(self) -> dict[str, str]:
         listing = self._call("GET", self.flags.models_endpoint)
         try:
             first = json.loads(listing)["data"][0]
-            return first["id"], first.get("root") or first["id"]
+            return {"id": first["id"], "root": first.get("root"), "owned_by": first.get("owned_by")}
         except (ValueError, LookupError, TypeError):
             raise StartupError(f"{self.flags.base_url} lists no model. Name one with --model.") from None
 
@@ -115,6 +121,7 @@ class _Bench:
         else:
             body |= {"prompt": prompt.text, "max_tokens": prompt.output_len, "logprobs": flags.logprobs}
         body |= {name: getattr(flags, name) for name in SAMPLING} | {"ignore_eos": flags.ignore_eos or None}
+        body["cache_salt"] = self.salt and f"{self.salt}-{prompt.repeats}"
         return json.dumps({key: value for key, value in body.items() if value is not None} | flags.extra_body).encode()
 
     def _measure(self, count: int, concurrency: int | None, rate: float) -> report.Result:
@@ -146,8 +153,9 @@ class _Bench:
         result |= report.summarise(run, flags.percentile_metrics, flags.metric_percentiles, dict(flags.goodput))
         print(report.as_text(result, run), end="\n\n", flush=True)
         shares_prefixes = flags.dataset_name == "prefix_repetition" or flags.random_prefix_len
-        if not shares_prefixes and result["total_cached_tokens"] > result["total_input_tokens"] / 2:
-            logger.warning("Most prompt tokens came from the server's prefix cache. For new prompts, change --seed.")
+        is_cached = not shares_prefixes and result["total_cached_tokens"] > result["total_input_tokens"] / 2
+        if not self.salt and (is_cached or any(prompt.repeats for prompt in prompts)):
+            logger.warning("The server has had these prompts before. For new ones, change --seed or the dataset.")
         if taken := [key for key, _ in flags.metadata if key in result]:
             logger.warning("--metadata cannot replace the result's own %s.", " or ".join(taken))
         return dict(flags.metadata) | result | (report.details(run) if flags.save_detailed else {})

@@ -1,4 +1,4 @@
-"""The datasets. Each call of a `Dataset` gives new prompts, so that no run finds an earlier one's in a prefix cache."""
+"""The datasets. Each call of a `Dataset` goes on to new prompts."""
 
 import argparse
 import itertools
@@ -29,6 +29,7 @@ _SHORTEST, _LONGEST_PROMPT, _LONGEST_TOTAL = 4, 1024, 2048
 class Prompt(NamedTuple):
     text: str
     output_len: int
+    repeats: int = 0  # how often the dataset has given it before
 
 
 Dataset = Callable[[int], list[Prompt]]
@@ -108,10 +109,10 @@ def _sharegpt(flags: argparse.Namespace, tokenizer: Tokenizer, random: np.random
         limits = f"a prompt of {_SHORTEST} to {_LONGEST_PROMPT} tokens, and at most {_LONGEST_TOTAL} with the reply"
         raise StartupError(f"{found}. Each needs two turns, {limits}.")
     if flags.no_oversample:
-        logger.warning("%s, so fewer prompts are sent than were asked for.", found)
+        logger.info("%s, and --no-oversample sends no more.", found)
     else:
-        logger.warning("%s, so they repeat, and a prefix cache may know them.", found)
-        yield from itertools.cycle(usable)
+        logger.info("%s, so they repeat.", found)
+        yield from (prompt._replace(repeats=repeats) for repeats in itertools.count(1) for prompt in usable)
 
 
 def _first_turns(path: Path) -> list[tuple[str, str]]:

@@ -293,7 +293,8 @@ def test_sharegpt_and_a_server_without_usage(bench, seeded, tmp_path, log, capsy
     expected = [(turns[0][0], long), (turns[3][0], short), (turns[0][0], long)]
     assert [(each["prompt"], each["max_tokens"]) for each in server.seen[:3]] == expected
     assert (status, result["total_output_tokens"]) == (0, 3 * short)
-    assert "so they repeat" in log.text
+    assert "has had these prompts before" in log.text
+    assert not any("cache_salt" in each for each in server.seen)
     assert "3 replies had no usage" in log.text
     assert "not in ShareGPT's format" in capsys.readouterr().err
 

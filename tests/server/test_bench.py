@@ -41,3 +41,11 @@ def test_bench_shows_the_servers_refusal(bench):
     status, result = bench("--num-prompts 2 --input-len 5 --output-len 10000000")
     assert (status, result["failures"]) == (1, {"HTTP 400": 2})
     assert "maximum context length" in result["errors"][0]
+
+
+def test_neither_a_second_command_nor_a_repeated_conversation_is_a_cache_hit(bench, tmp_path):
+    file = tmp_path / "chats.json"
+    file.write_text(json.dumps([{"conversations": [{"value": "Tell me of the sea. " * 8}, {"value": "No."}]}]))
+    flags = f"--dataset-name sharegpt --dataset-path {file} --output-len 1 --num-prompts 2 --max-concurrency 1"
+    assert [bench(f"{flags} {more}")[1]["total_cached_tokens"] for more in ("", "")] == [0, 0]
+    assert bench(f'{flags} --extra-body {{"cache_salt":"warm"}}')[1]["total_cached_tokens"] > 0

@@ -59,14 +59,15 @@ _NOT_SUPPORTED: dict[str, Any] = {
     "use_beam_search": False,
     "length_penalty": 1,
     "suffix": "",
+    "function_call": "none",
     # vllm-router adds these four to every request.
     "no_stop_trim": False,
     "return_hidden_states": False,
     "separate_reasoning": True,
     "stream_reasoning": True,
     **{name: [] for name in ("documents", "logprob_token_ids", "functions")},
-    **{name: {} for name in ("vllm_xargs", "mm_processor_kwargs", "kv_transfer_params")},
-    **dict.fromkeys(("repetition_detection", "stream_interval", "function_call", "prompt_embeds")),
+    **{name: {} for name in ("vllm_xargs", "mm_processor_kwargs", "kv_transfer_params", "media_io_kwargs")},
+    **dict.fromkeys(("repetition_detection", "stream_interval", "prompt_embeds")),
     **dict.fromkeys(("audio", "moderation", "web_search_options")),
 }
 
@@ -116,7 +117,10 @@ class Body(Strict):
         try:
             given = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
-            raise RequestError(f"The request's body is not valid JSON: {error}.") from None
+            hint = " A string may have been cut in the middle of a character, between two \\u escapes." * (
+                "hex escape" in str(error)
+            )
+            raise RequestError(f"The request's body is not valid JSON: {error}.{hint}") from None
         if not isinstance(given, dict):
             raise RequestError("The request's body must be a JSON object.")
         try:

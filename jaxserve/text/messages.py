@@ -17,7 +17,9 @@ class ImageSource(NamedTuple):
     given: Any  # a URL; or offline a Pillow image, an array or a file's bytes
 
 
-_TEXT_PARTS = ("text", "refusal")  # Each has its text under the key of that name.
+# The key that holds the text, by the part's type. Clients carry histories over from the Responses and Messages APIs.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_THOUGHT_PARTS = ("thinking", "reasoning")  # Each has its text under the key of that name.
 _KEYS_BY_ROLE = {
     "system": (),
     "developer": (),
@@ -94,8 +96,11 @@ def _message(given: Any, where: str, keep_developer: bool) -> Message:
     content = given.get("content", "")
     if content == "":
         content = given.get("refusal", "")
+    thoughts = []
     if isinstance(content, list | tuple):
-        content = [_part(part, f"{where}.content[{at}]") for at, part in enumerate(content)]
+        parts = [_part(part, f"{where}.content[{at}]", role) for at, part in enumerate(content)]
+        content = [part for part in parts if part["type"] != "thought"]
+        thoughts = [part["text"] for part in parts if part["type"] == "thought"]
     elif not isinstance(content, str):
         raise _invalid(f"{where}.content", "must be a string, a list of parts or null")
     message: Message = {
@@ -107,6 +112,10 @@ def _message(given: Any, where: str, keep_developer: bool) -> Message:
     for key in ("reasoning_content", "reasoning"):
         if key in given:
             message["reasoning"] = message["reasoning_content"] = _string(given, key, where)
+    if any(thoughts) and message.get("reasoning") not in (*thoughts, "".join(thoughts)):  # Some send it both ways.
+        thoughts.insert(0, message.get("reasoning"))
+    if any(thoughts):
+        message["reasoning"] = message["reasoning_content"] = "\n".join(filter(None, thoughts))
     calls = given.get("tool_calls", [])
     if not isinstance(calls, list | tuple):
         raise _invalid(f"{where}.tool_calls", "must be a list")
@@ -115,15 +124,17 @@ def _message(given: Any, where: str, keep_developer: bool) -> Message:
     return message
 
 
-def _part(given: Any, where: str) -> dict[str, Any]:
+def _part(given: Any, where: str, role: str) -> dict[str, Any]:
     if isinstance(given, str):
         return text_part(given)
     if (kind := _object(given, where).get("type")) in ("image_url", "image_pil"):
         return {"type": "image", "source": _image(given, where)}
-    if kind not in _TEXT_PARTS:
+    if kind in _THOUGHT_PARTS and role == "assistant":
+        return {"type": "thought", "text": _string(_object(given, where, ("type", kind, "signature")), kind, where)}
+    if not isinstance(kind, str) or not (key := _TEXT_PARTS.get(kind)):
         medium = next((name for name in ("video", "audio") if name in str(kind)), "that")
         raise _invalid(f"{where}.type", f"must be text or image_url, not {kind!r:.100}: {medium} is not supported")
-    return text_part(_string(_object(given, where, ("type", kind)), kind, where))
+    return text_part(_string(_object(given, where, ("type", key)), key, where))
 
 
 def _image(given: Mapping[str, Any], where: str) -> ImageSource:

@@ -9,7 +9,7 @@ from jaxserve.server.agents.messages_body import MessagesBody
 from jaxserve.server.agents.responses_body import ResponsesBody
 from jaxserve.server.agents.truncation import truncated
 from jaxserve.server.bodies import ChatBody
-from jaxserve.text.messages import text_of
+from jaxserve.text.messages import read_messages, text_of
 from tests.support.agents import anthropic_client
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -205,3 +205,28 @@ def test_every_reply_is_accepted_as_history_however_it_is_dumped(server, thinks,
             usage = server.post(path, **BODIES[path] | {"input" if path == RESPONSES else "messages": history})["usage"]
             lengths.add(usage.get("prompt_tokens") or usage["input_tokens"] + usage.get("cache_read_input_tokens", 0))
         assert len(lengths) == 1
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"content": [{"type": "thinking", "thinking": "Hm", "signature": "a"}, {"type": "text", "text": "Tea"}]},
+        {"content": [{"type": "reasoning", "reasoning": "Hm", "index": 0}, {"type": "output_text", "text": "Tea"}]},
+        {"content": [{"type": "thinking", "thinking": "Hm"}, "Tea"], "reasoning_content": "Hm"},
+    ],
+)
+def test_a_history_in_another_apis_parts_means_the_same(reply):
+    def read(*messages):
+        return read_messages(messages, keep_developer=True)
+
+    plain = said("user", ["Hi"]), said("assistant", ["Tea"]) | {"reasoning": "Hm"}
+    assert read(said("user", [{"type": "input_text", "text": "Hi"}]), {"role": "assistant"} | reply) == read(*plain)
+    assert read(reply | {"role": "assistant", "reasoning": "First"})[0]["reasoning"] == "First\nHm"
+    with pytest.raises(RequestError, match=r"content\[0\].type"):
+        read(said("user", reply["content"]))
+
+
+@pytest.mark.parametrize("half", ["\ud83d", "x\ude00", "\ud83dx"])
+def test_half_of_a_character_is_named_as_the_cause(half):
+    with pytest.raises(RequestError, match="middle of a character"):
+        parsed(ChatBody, messages=[said("user", half)])

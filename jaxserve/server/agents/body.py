@@ -21,7 +21,12 @@ class History(Strict):
 
     refuses_unknown: ClassVar[bool] = False
     # Those of the chat route's messages would be lost here.
-    tolerated: ClassVar[dict[str, Any]] = {"tool_calls": [], "function_call": None, "reasoning_content": ""}
+    tolerated: ClassVar[dict[str, Any]] = {
+        "tool_calls": [],
+        "function_call": None,
+        "reasoning_content": "",
+        "reasoning": "",
+    }
 
 
 def _as_parts(given: Any) -> Any:

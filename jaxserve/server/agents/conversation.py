@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from jaxserve.server.responses import Json
-from jaxserve.text.messages import merged
+from jaxserve.text.messages import merged, text_part
 
 
 class Conversation:
@@ -42,10 +42,6 @@ class Conversation:
         if not self._messages or self._messages[-1]["role"] != "assistant":
             self._messages.append({"role": "assistant", "content": []})
         return self._messages[-1]
-
-
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
 
 
 def image_part(url: str) -> Json:

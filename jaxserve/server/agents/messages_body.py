@@ -11,10 +11,11 @@ import pydantic
 
 from jaxserve.errors import RequestError
 from jaxserve.server.agents.body import BY_TYPE, AgentBody, Callers, History, Items, Parts
-from jaxserve.server.agents.conversation import Conversation, function_tool, named_choice, text_part
+from jaxserve.server.agents.conversation import Conversation, function_tool, named_choice
 from jaxserve.server.agents.messages_content import Content, TextBlock, ToolReference, parts_of
 from jaxserve.server.bodies import ANY, Strict
 from jaxserve.server.responses import Json
+from jaxserve.text.messages import text_part
 
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n?")  # It varies, and would defeat the prefix cache.
 _HOLDS_THOUGHT = "jaxserve:"

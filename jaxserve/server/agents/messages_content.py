@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from jaxserve.server.agents.body import BY_TYPE, History, Parts
-from jaxserve.server.agents.conversation import image_part, text_part
+from jaxserve.server.agents.conversation import image_part
 from jaxserve.server.bodies import Strict
 from jaxserve.server.responses import Json
+from jaxserve.text.messages import text_part
 
 
 class TextBlock(History):

@@ -8,10 +8,11 @@ import pydantic
 
 from jaxserve.errors import RequestError
 from jaxserve.server.agents.body import BY_TYPE, AgentBody, History, Items, Parts
-from jaxserve.server.agents.conversation import Conversation, image_part, named_choice, text_part
+from jaxserve.server.agents.conversation import Conversation, image_part, named_choice
 from jaxserve.server.agents.responses_tools import FREE_TEXT, AnyTool, HostedTool, Offered, offered_tools, shown_name
 from jaxserve.server.bodies import ANY, Strict
 from jaxserve.server.responses import Json
+from jaxserve.text.messages import text_part
 
 
 class TextPart(History):

@@ -15,6 +15,7 @@ Rule = tuple[Callable[[Any], bool], str]
 POSITIVE: Rule = (lambda value: value > 0, "at least 1")
 POSITIVE_SECONDS: Rule = (lambda value: value >= 0.1, "at least 0.1")
 NOT_NEGATIVE: Rule = (lambda value: value >= 0, "at least 0")
+A_FILE: Rule = (bool, "the name of a file")  # An unset shell variable must not turn a protection off.
 
 
 def option(default: Any, description: str, rule: Rule | None = None, *, is_secret: bool = False) -> Any:
@@ -103,7 +104,12 @@ class EngineConfig:
     )
     allowed_local_media_path: str = option("", "the folder that file: URLs of images may name; by default, none")
     allowed_media_domains: list[str] = option(
-        [], "the only hosts that images are fetched from, which may be private ones; by default, any public host"
+        [],
+        "the only hosts that images are fetched from, which may be private ones; by default, any public host",
+        (
+            lambda values: all(re.fullmatch(r"[\w.-]+|\[?(\w*:){2,}[\w.]*\]?", value) for value in values),
+            "separate hosts such as images.example.com, with no scheme, port or wildcard",
+        ),
     )
 
     seed: int | None = option(
@@ -139,7 +145,7 @@ class ServerConfig(EngineConfig):
     api_key: list[str] = option(
         [],
         "keys that clients must present; VLLM_API_KEY also sets one",
-        (all, "text that is not empty"),
+        (lambda keys: all(map(str.strip, keys)), "text that is not empty"),
         is_secret=True,
     )
     root_path: str = option(
@@ -147,9 +153,11 @@ class ServerConfig(EngineConfig):
         "the prefix under which a proxy publishes the server",
         (lambda value: value[:1] in "/", "a path such as /llm"),
     )
-    ssl_certfile: str | None = option(None, "serve HTTPS with this PEM certificate")
+    ssl_certfile: str | None = option(None, "serve HTTPS with this PEM certificate", A_FILE)
     ssl_keyfile: str | None = option(None, "its key, unless that is in the same file")
-    ssl_ca_certs: str | None = option(None, "require of each client a certificate from one of these authorities")
+    ssl_ca_certs: str | None = option(
+        None, "require of each client a certificate from one of these authorities", A_FILE
+    )
     ssl_cert_reqs: int | None = option(
         None,
         "a client's certificate is 0 ignored, 1 optional or 2 required (2 with --ssl-ca-certs, else 0)",
@@ -204,7 +212,7 @@ class ServerConfig(EngineConfig):
         variable = os.environ.get("VLLM_API_KEY", "")
         if not self.api_key and variable.isspace():
             raise StartupError("VLLM_API_KEY is blank. Set it to a key, or unset it to serve without one.")
-        return self.api_key or [variable.strip()] * bool(variable)
+        return [key.strip() for key in self.api_key or [variable] if key]  # No header can start or end with a space.
 
     @property
     def model_names(self) -> list[str]:

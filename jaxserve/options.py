@@ -1,5 +1,6 @@
 """Turns named values, from flags, YAML or keywords, into a checked configuration."""
 
+import collections
 import dataclasses
 import json
 import logging
@@ -67,7 +68,12 @@ def checked_value(config_class: type[EngineConfig], name: str, given: Any, spell
     metadata: Mapping[str, Any] = next((f.metadata for f in dataclasses.fields(config_class) if f.name == name), {})
     instead = "" if metadata.get("is_secret") else f", not {given!r}"
     try:
-        value = _convert(_json_list(given) if name in _JSON_LISTS else given, kind)
+        is_json = typing.get_origin(kind) is dict and isinstance(given, str)
+        value = _convert(
+            _read_json(given, spelling) if is_json else _json_list(given) if name in _JSON_LISTS else given, kind
+        )
+    except StartupError:
+        raise
     except ValueError:
         raise StartupError(f"{spelling} must be {_describe(kind)}{instead}.") from None
     if not metadata and name in NOT_SUPPORTED and value not in NOT_SUPPORTED[name][1:]:
@@ -76,6 +82,16 @@ def checked_value(config_class: type[EngineConfig], name: str, given: Any, spell
     if (rule := metadata.get("rule")) and not rule[0](value):
         raise StartupError(f"{spelling} must be {rule[1]}{instead}.")
     return value
+
+
+def _read_json(text: str, spelling: str) -> Any:
+    def unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in collections.Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise StartupError(f"{spelling} has {key} twice.")
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=unrepeated)
 
 
 def json_or_text(text: str) -> Any:
@@ -93,7 +109,7 @@ def with_key(mapping: Any, keys: list[str], value: Any, spelling: str) -> Any:
     if not keys:
         return value
     try:
-        merged = dict(json.loads(mapping) if isinstance(mapping, str) else mapping or {})
+        merged = dict(_read_json(mapping, spelling) if isinstance(mapping, str) else mapping or {})
     except (ValueError, TypeError):
         raise StartupError(f"{spelling} must be a JSON object, not {mapping!r}.") from None
     return merged | {keys[0]: with_key(merged.get(keys[0]), keys[1:], value, spelling)}
@@ -131,8 +147,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return value
     if origin is list:
         return [_convert(item, str) for item in (value if isinstance(value, list | tuple) else [value])]
-    if origin is dict and isinstance(parsed := json.loads(value) if isinstance(value, str) else value, Mapping):
-        return dict(parsed)
+    if origin is dict and isinstance(value, Mapping):
+        return dict(value)
     if isinstance(value, bool):
         if origin is bool:
             return value

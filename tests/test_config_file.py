@@ -59,6 +59,7 @@ def test_a_value_means_what_it_does_on_the_command_line(read, content, flags):  
         ("enforce-eager: true\nno-enforce-eager: true", "no-enforce-eager", "line 1"),
         ("hf-overrides.a: 1\nhf-overrides: {b: 1}", "hf-overrides", "line 1"),
         ("hf-overrides: {a: 1, a: 2}", "hf-overrides", "twice"),
+        ("""hf-overrides: '{"b": {"a": 1, "a": 2}}'""", "hf-overrides", "a twice"),
         ("hf-overrides: &a {b: *a}", "hf-overrides", "contains itself"),
         ("api-key: ${KEY}", "api-key", "only a shell"),
         ("api-key: ['${KEY:-a}']", "api-key", "only a shell"),

@@ -18,18 +18,19 @@ from jaxserve.server.listening import is_loopback
 # No public DNS serves these, so no site can rebind them: addresses, single labels, and names of this machine.
 _LOCAL_NAME = re.compile(r"\[.*\]|[^.]*|[\d.]+|.*\.localhost|localhost\.|host\.(docker|containers)\.internal")
 _PRIVATE_NAME = re.compile(r".*\.(local|internal|svc|home\.arpa)\.?")  # Nor these, which a network's own DNS serves.
+_DEFAULT_PORT = re.compile(r"^(http:.*):80$|^(https:.*):443$")  # Browsers leave it out.
 
 
 class Origins:
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
-        self._origins = {origin.lower() for origin in config.allowed_origins}
+        self._origins = {_DEFAULT_PORT.sub(r"\1\2", origin.lower()) for origin in config.allowed_origins}
         self._names = {name.lower() for name in (config.host, *config.allowed_hosts)}
         # On a network, programs know the server by names that it cannot guess, such as a Kubernetes service's.
         self._checks_every_name = is_loopback(config.host) or bool(config.allowed_hosts)
         self._app = CORSMiddleware(
             app,
             allow_origins=list(self._origins),
-            allow_methods=config.allowed_methods,
+            allow_methods=[method.upper() for method in config.allowed_methods],
             allow_headers=config.allowed_headers,
             allow_credentials=config.allow_credentials,
             expose_headers=["x-request-id", "retry-after"],

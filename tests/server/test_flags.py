@@ -64,9 +64,10 @@ TESTED = {
         "test_a_trace_is_written_on_demand_and_only_with_the_flag": "profile_dir",
         "test_prompts_and_keys_stay_out_of_the_log_and_text_stays_text": "served_model_name log_stats_interval",
         "test_tls_with_client_certificates_on_a_quiet_server_without_pages": (
-            "ssl_certfile ssl_keyfile ssl_ca_certs ssl_cert_reqs ssl_ciphers "
+            "ssl_certfile ssl_keyfile ssl_ca_certs ssl_ciphers "
             "disable_fastapi_docs disable_log_stats disable_uvicorn_access_log"
         ),
+        "test_authorities_alone_require_a_clients_certificate": "ssl_cert_reqs",
         "test_the_log_level_quietens_the_http_server_and_it_listens_only_where_it_is_told": "uvicorn_log_level",
     },
     "server/test_origins.py": {"test_a_page_or_a_name_that_is_not_allowed_is_told_the_flag": "allowed_hosts"},

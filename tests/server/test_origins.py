@@ -50,6 +50,8 @@ IMAGE_TAG = {"sec-fetch-site": "cross-site", "sec-fetch-dest": "image"}
         (f"--allowed-origins {SITE}", {"origin": SITE, "host": "llm.example", "sec-fetch-site": "cross-site"}, None),
         (f"--allowed-origins {SITE}", {"origin": f"{SITE}.example"}, ORIGINS),
         ("--allowed-origins *", {"origin": "null"}, None),
+        (f"--allowed-origins {SITE}:443", {"origin": SITE}, None),
+        (f"--allowed-origins {SITE}:80", {"origin": SITE}, ORIGINS),
     ],
 )
 def test_a_page_or_a_name_that_is_not_allowed_is_told_the_flag(flags, headers, remedy):
@@ -94,7 +96,25 @@ def test_the_server_listens_on_loopback_and_says_how_to_change_that(server):
     assert "--host 0.0.0.0" in server.log_file.read_text()
 
 
-@pytest.mark.parametrize("flags", [["--host="], [HOSTS, "llm.example:443"], [HOSTS, "https://llm.example"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--host="],
+        [HOSTS, "llm.example:443"],
+        [HOSTS, "https://llm.example"],
+        ["--ssl-certfile="],
+        ["--ssl-ca-certs="],
+        ["--api-key", " "],
+        *(
+            ["--allowed-media-domains", hosts]
+            for hosts in ("https://a.example", "a.example,b.example", "*.example", "a:80")
+        ),
+    ],
+)
 def test_a_value_that_would_mislead_is_refused(flags):
     with pytest.raises(StartupError, match=flags[0].strip("=")):
         parse_flags(ServerConfig, ["m", *flags])
+
+
+def test_a_key_is_read_without_the_line_ending_of_its_file():
+    assert parse_flags(ServerConfig, ["m", "--api-key", "a b\r\n"]).api_keys == ["a b"]

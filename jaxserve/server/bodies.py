@@ -139,8 +139,9 @@ class StreamOptions(Strict):
 
 
 class JsonSchemaFormat(Strict):
-    tolerated: ClassVar[dict[str, Any]] = dict.fromkeys(("name", "description", "strict"), ANY)  # It is always strict.
+    tolerated: ClassVar[dict[str, Any]] = dict.fromkeys(("name", "strict"), ANY)  # It is always strict.
 
+    description: str | None = None
     json_schema: dict[str, Any] = pydantic.Field(alias="schema")
 
 
@@ -214,6 +215,11 @@ class GenerationBody(Body):
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def format_description(self) -> str | None:
+        format = self.response_format.json_schema if self.response_format else None
+        return format.description if format else None
 
     @contextlib.contextmanager
     def errors_in_its_own_words(self) -> Iterator[None]:
@@ -307,6 +313,13 @@ class CompletionBody(GenerationBody):
     prompt: Annotated[str | list[Any], pydantic.WithJsonSchema(PROMPT)]
     logprobs: int | None = None
     add_special_tokens: bool = True
+
+    @pydantic.model_validator(mode="after")
+    def _refuse_description(self) -> Self:
+        if self.format_description:
+            message = "response_format.json_schema.description has no place in a raw prompt. Write it in the prompt."
+            raise RequestError(message, "response_format")
+        return self
 
 
 class TokenizeBody(Body, ConversationFields):

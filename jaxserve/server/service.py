@@ -13,7 +13,7 @@ from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Update
 from jaxserve.errors import GenerationError, RequestError
 from jaxserve.server import limits
-from jaxserve.server.bodies import Body, ConversationFields
+from jaxserve.server.bodies import Body, ConversationFields, GenerationBody
 from jaxserve.server.engine_client import EngineClient
 from jaxserve.server.errors import UnavailableError, UnknownModelError
 from jaxserve.server.meter import Meter
@@ -112,6 +112,7 @@ class Service:
             tool_choice=tool_choice,
             parallel_tool_calls=parallel,
             shows_tools=not (tool_choice == "none" and self.config.exclude_tools_when_tool_choice_none),
+            format_description=fields.format_description if isinstance(fields, GenerationBody) else None,
         )
         return self.frontend.prompts.chat(chat, add_special_tokens=bool(fields.add_special_tokens))
 

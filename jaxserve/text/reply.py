@@ -60,7 +60,8 @@ class Reply:
         # It keeps the first bytes of a character until the rest come. If the reply ends first, they are dropped.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._thought = ThoughtSplitter(steering.thinking) if steering.thinking else None
-        self._stops = StopMatcher(params.stop_strings, params.include_stop_str_in_output)
+        answer = steering.new_answer and steering.new_answer()
+        self._stops = StopMatcher(params.stop_strings, params.include_stop_str_in_output, answer)
         self._calls: CallParser | None = None
         if tools := steering.tools:
             self._calls = CallParser(
@@ -70,6 +71,7 @@ class Reply:
                 parallel=tools.parallel,
                 is_guided=bool(steering.guide and steering.guide.grammar),
                 calls_lead=tools.required or params.structured_outputs is not None,
+                fault_in=tools.fault_in,
             )
 
     @property
@@ -83,7 +85,7 @@ class Reply:
         return text if self._stops.found is None else text[: len(text) - self._answer_length + self._stops.shown_until]
 
     def feed(self, update: Update) -> Delta:
-        """A stop string finishes the reply before the engine knows: the caller must then abort the request."""
+        """A stop string or a faulty call finishes the reply before the engine knows: the caller must then abort it."""
         delta = Delta(cached_tokens=update.cached_tokens or 0, finish_reason=update.finish_reason)
         self.cached_tokens += delta.cached_tokens
         self._last = delta
@@ -108,6 +110,8 @@ class Reply:
             stop = self._read("", delta, last=True)
         if stop is not None:
             delta.finish_reason, delta.stop_reason = "stop", stop
+        if self._calls and self._calls.fault and not self.error:
+            delta.finish_reason, self.error, self.error_param = "error", self._calls.fault, "tools"
         if delta.calls:
             delta.calls = join_pieces(delta.calls)
             self._call_pieces += delta.calls

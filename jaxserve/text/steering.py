@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
+from collections.abc import Callable
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, one_line
+from jaxserve.text.grammar.answers import Answer
 from jaxserve.text.grammar.guide import GuideSpec, Vocabulary
 from jaxserve.text.grammar.lark import LONGEST_GRAMMAR, UnenforceableError, lark_text
 from jaxserve.text.grammar.structured import PARAM
@@ -24,6 +27,7 @@ class Steering:
     tools: ToolUse | None = None
     markers: frozenset[int] = frozenset()  # tokens that the parsers must see, special or not
     guide: GuideSpec | None = None
+    new_answer: Callable[[], Answer] | None = None  # given if a stop string could cut a structured answer
 
 
 class Steerer:
@@ -68,7 +72,11 @@ class Steerer:
                 quote=tools.format.quote if tools else "",
             )
         marker_ids = frozenset(self._marker_ids[marker] for marker in markers if marker in self._marker_ids)
-        return Steering(thinking, tools, marker_ids, guide)
+        new_answer = None
+        if params.stop_strings and (answers := _answers(params)):
+            matcher = vocabulary.matcher(_checked(answers, vocabulary))
+            new_answer = functools.partial(Answer, matcher, vocabulary.tokenizer)
+        return Steering(thinking, tools, marker_ids, guide, new_answer)
 
     def _own_turn(self, token_ids: list[int]) -> str:
         """The prompt's text after the last token that structures it, so that a marker in a user's text is not seen."""
@@ -83,7 +91,7 @@ class Steerer:
         answer = params.structured_outputs
         if answer and tools and tools.required:
             raise RequestError(f"{PARAM} cannot be combined with a tool_choice that forces a call.", PARAM)
-        answers = [{"name": "answer", "lark_grammar": answer.as_grammar()}] if answer else []
+        answers = _answers(params)
 
         def with_calls(calls: str) -> str:
             return _checked([{"lark_grammar": calls}, *answers], vocabulary)
@@ -103,6 +111,11 @@ class Steerer:
 
     def _spell(self, marker: str) -> str:
         return f"<[{self._marker_ids[marker]}]>" if marker in self._marker_ids else lark_text(marker)
+
+
+def _answers(params: SamplingParams) -> list[dict[str, str]]:
+    answer = params.structured_outputs
+    return [{"name": "answer", "lark_grammar": answer.as_grammar()}] if answer else []
 
 
 def _checked(grammars: list[dict[str, str]], vocabulary: Vocabulary) -> str:

@@ -1,12 +1,16 @@
 """Finds stop strings in text that arrives in pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+from jaxserve.text.grammar.answers import Answer
 
 
 class StopMatcher:
     """Holds back the end of the text for as long as it could be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
+    def __init__(self, stops: Sequence[str], keep_stop: bool, answer: Answer | None = None) -> None:
+        """With an `answer`, a stop string counts only where the text that it leaves satisfies the grammar."""
+        self._answer = answer
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""
@@ -18,19 +22,24 @@ class StopMatcher:
         """Gives the text that is now safe to show. `position` is where in the answer the piece ends."""
         if self.found is not None or not self._stops:
             return "" if self._stops else piece
-        text, matches = self._held + piece, []
-        for stop in self._stops if self.may_stop else ():
-            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))  # It must end in this piece.
-            if start >= 0:
-                matches.append((start + len(stop), start, stop))
-        if matches:
-            end, start, self.found = min(matches)
+        text = self._held + piece
+        for end, start, stop in sorted(self._matches(text)) if self.may_stop else ():
             safe = end if self._keep_stop else start
-            self.shown_until = position - len(text) + safe
+            if self._answer is None or self._answer.is_whole_after(text[:safe]):
+                self.found, self.shown_until = stop, position - len(text) + safe
+                break
         else:
             safe = min((_start_of_partial(text, stop) for stop in self._stops if not last), default=len(text))
         self._held = text[safe:]
+        if self._answer:
+            self._answer.extend(text[:safe])
         return text[:safe]
+
+    def _matches(self, text: str) -> Iterator[tuple[int, int, str]]:
+        for stop in self._stops:
+            start = max(0, len(self._held) - len(stop) + 1) - 1  # It must end in the new piece.
+            while (start := text.find(stop, start + 1)) >= 0:
+                yield start + len(stop), start, stop
 
 
 def _start_of_partial(text: str, stop: str) -> int:

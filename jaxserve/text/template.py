@@ -14,7 +14,13 @@ from jaxserve.text.parsing.formats import THOUGHT_FORMATS, CallFormat, recognise
 from jaxserve.text.rendering.arrival import Arrival
 from jaxserve.text.rendering.probes import Probes, Tools
 from jaxserve.text.rendering.quoting import Quoter, control_tokens
-from jaxserve.text.rendering.shaping import reshape, shown_content, with_images_in_place, with_tools_described
+from jaxserve.text.rendering.shaping import (
+    reshape,
+    shown_content,
+    with_images_in_place,
+    with_instruction,
+    with_tools_described,
+)
 from jaxserve.text.rendering.syntax import parse, with_early_exits
 from jaxserve.text.rendering.tool_schemas import flatten_tools
 from jaxserve.text.rendering.variables import Variables
@@ -40,6 +46,7 @@ class Chat:
     parallel_tool_calls: bool = True
     shows_tools: bool = True
     marks_images: bool = False  # whether the caller wrote placeholders for images in the text
+    format_description: str | None = None  # what the format of the answer is for
 
 
 class Rendered(NamedTuple):
@@ -120,6 +127,9 @@ class ChatTemplate:
                 message["tool_calls"] = [
                     call | {"function": quoter.data(call["function"])} for call in message["tool_calls"]
                 ]
+        if chat.format_description:
+            text = f"About the format of your answer: {quoter.data(chat.format_description)}"
+            messages = with_instruction(messages, text, "response_format")
         check_tools(chat.tools or [])
         tools = [tool_without_notes(tool) for tool in chat.tools or () if chat.shows_tools]
         probes = self._probes[bool(tools)]

@@ -58,7 +58,7 @@ INERT = {
 }
 # Nor can these, where they stand.
 INERT_PLACES = (
-    *(f"json_schema.{key}" for key in ("name", "description", "strict")),  # A format is enforced, and never shown.
+    *(f"json_schema.{key}" for key in ("name", "strict")),  # A format is always enforced.
     *(f":function_call_output.{key}" for key in ("name", "namespace")),  # Its call has them.
     *(f"{kind}.defer_loading" for kind in (":function", ":custom")),  # With no tool search, all are shown.
     *(f"reasoning.summary.:{length}" for length in ("auto", "concise", "detailed")),
@@ -76,6 +76,7 @@ def meaning(body_class, body):
     with parsed.as_chat() if hasattr(parsed, "as_chat") else contextlib.nullcontext(parsed) as chat:
         params = chat.sampling_params(logprobs=None)
         fields = chat.model_dump(exclude={"messages", "tools", "response_format"})
+        fields["format_description"] = chat.format_description
         if body_class is CompletionBody:
             return fields
         tools = chat.tools or []

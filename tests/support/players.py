@@ -57,48 +57,52 @@ class Player:
     def says(self, text):
         """The reply, or None if the guide forbids it."""
         self._start()
-        return self._reply.whole() if self._offer(self.frontend.tokenizer.encode(text)) and self._end() else None
+        return self.reply.whole() if self._offer(self.frontend.tokenizer.encode(text)) and self._end() else None
 
     def improvises(self, seed, longest=1500):
         """A reply that ended by itself, or None. Unless it is eager to close, a random model never leaves a string."""
         self._start()
         chance, encode = random.Random(seed), self.frontend.tokenizer.encode
-        while self._reply.length < longest:
+        while self.reply.length < longest:
             if self._end():
-                return self._reply.whole()
-            luck, length = chance.random(), self._reply.length
+                return self.reply.whole()
+            luck, length = chance.random(), self.reply.length
             if luck < 0.2 + min(length / 300, 0.7):
                 in_text = self._allowed[:256].sum() > 60
                 self._offer(encode(chance.choice(_STRING_ENDINGS if in_text else ["]", "}", "</function>"])))
             elif luck < 0.6 or luck > 0.95:
                 self._offer(encode(chance.choice(_AWKWARD)))
-            if self._reply.length == length:
+            if self.reply.length == length:
                 self._offer([int(chance.choice(np.flatnonzero(self._allowed)))])
         return None
 
     def _start(self):
-        (self._reply,) = self.frontend.start_replies(self._prompt, self._params)
+        (self.reply,) = self.frontend.start_replies(self._prompt, self._params)
         self._guide = ReplyGuide(
-            self._reply.steering.guide, self.frontend.vocabulary, self._reply.request.sampling.end_ids
+            self.reply.steering.guide, self.frontend.vocabulary, self.reply.request.sampling.end_ids
         )
         self._look()
 
     def _look(self):
         constraint = self._guide.constraint()
-        assert constraint.error is None, (constraint.error, self._reply.text)
+        assert constraint.error is None, (constraint.error, self.reply.text)
         self._allowed = np.unpackbits(constraint.allowed, bitorder="little")
-        assert self._allowed.any(), self._reply.text
+        assert self._allowed.any(), self.reply.text
 
     def _offer(self, tokens):
         for token in tokens:
+            if self.reply.error:
+                break
             if not self._allowed[token]:
                 return False
             self._guide.advance(token)
-            self._reply.feed(Update(0, [token]))
+            self.reply.feed(Update(0, [token]))
             self._look()
         return True
 
     def _end(self):
+        if self.reply.error:
+            return True
         if may_end := self._allowed[eos := self.frontend.tokenizer.eos_id]:
-            self._reply.feed(Update(0, [eos], finish_reason="stop"))
+            self.reply.feed(Update(0, [eos], finish_reason="stop"))
         return may_end

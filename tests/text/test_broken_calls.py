@@ -127,6 +127,9 @@ GEMMA, HERMES = (
         ("qwen3_coder", '<tool_call><function=write_file><parameter name="count">1</parameter></function></tool_call>'),
         ("qwen3_coder", "<tool_call><function=write_file><parameter=text\na</parameter>\n</function></tool_call>"),
         ("qwen3_coder", "<tool_call><function=write_file><parameter=text>a</parameter>"),
+        ("qwen3_coder", call("qwen3_coder").replace("</function>\n", "")),
+        ("qwen3_coder", call("qwen3_coder").replace("</parameter>\n", "", 1)),
+        ("qwen3_coder", call("qwen3_coder").replace("</parameter>\n</function>", "</function>")),
         ("qwen3_coder", "<tool_call><function=write_file><parameter=text>End with </parameter></function> and"),
     ],
 )

@@ -14,11 +14,14 @@ import typing
 import pydantic
 import pytest
 
-from jaxserve import RequestError
+from jaxserve import RequestError, SamplingParams, StructuredOutputsParams
+from jaxserve.engine.request import Update
 from jaxserve.server.agents.responses_tools import CustomTool
+from jaxserve.server.agents.writer import Block
 from jaxserve.text.grammar import guide
+from jaxserve.text.template import Chat
 from tests.support.frontend import make_frontend
-from tests.support.players import Player, written
+from tests.support.players import HELLO, Player, written
 from tests.support.schemas import random_schema, validate
 
 CALLS = ["qwen3_coder", "gemma4", "hermes", "llama3_json"]
@@ -200,16 +203,60 @@ def test_what_cannot_be_kept_is_refused_by_name(frontend_for, way, schema, cause
 
 
 @pytest.mark.parametrize("calls", CALLS)
-@pytest.mark.parametrize("odd", [text(pattern="(?<=a)b"), {"$ref": "other.json"}, text(format="regex"), False])
-def test_v2_a_loose_tool_loses_only_what_cannot_be_kept(frontend_for, calls, odd, log):
+@pytest.mark.parametrize(
+    ("odd", "good", "bad", "cause"),
+    [
+        (text(pattern="(?<=a)b"), "ab", "b", "fails the keyword pattern of its schema, at $.v"),
+        (text(format="regex"), "(a)", "(a", "fails the keyword format"),
+        ({"type": "array", "contains": {"const": 1}}, [2, 1], [2], "fails the keyword contains"),
+        ({**INTEGER, "multipleOf": 1_000_001}, 2_000_002, 5, "fails the keyword multipleOf"),
+        (
+            {"oneOf": [{"type": "array", "items": each} for each in (INTEGER, text())]},
+            [1],
+            [],
+            "fails the keyword oneOf",
+        ),
+        (text(pattern=r"\b(a|aa)+$"), "aaa", "a" * 60 + "!", "cannot be checked"),
+        (text(pattern=r"\ba{99999}{99999}"), None, "a", "too many repetitions"),
+        ({"$ref": "other.json"}, None, "b", "cannot be checked against its schema: Unresolvable: other.json"),
+        (False, None, "b", "fails"),
+    ],
+)
+def test_v2_what_no_grammar_can_keep_of_a_loose_tool_is_checked_afterwards(frontend_for, calls, odd, good, bad, cause):
     partly = {"properties": {"n": INTEGER, "v": odd}, "required": ["v"]}
-    tools = [tool(partly, f"odd_{calls}", strict=False), tool(holding({"enum": ["a"]}), strict=False)]
+    tools = [tool(partly, "odd", strict=False), tool(holding({"enum": ["a"]}), strict=False)]
     player = Player(frontend_for(calls), tools=tools, tool_choice="required")
     assert player.says(written(calls, {"v": "a"}))
     assert not player.says(written(calls, {"v": "b"}))
-    assert player.says(written(calls, {"v": "b"}, f"odd_{calls}"))
-    assert odd is False or not player.says(written(calls, {"n": "x", "v": "b"}, f"odd_{calls}"))
-    assert f"odd_{calls}" in log.text
+    is_left_whole = odd is False or "multipleOf" in odd
+    assert is_left_whole or not player.says(written(calls, {"n": "x", "v": good or bad}, "odd"))
+    if good is not None:
+        whole = player.says(written(calls, {"v": good}, "odd"))
+        assert (whole.finish_reason, json.loads(whole.calls[0].arguments)) == ("tool_calls", {"v": good})
+    whole = player.says(written(calls, {"v": bad}, "odd"))
+    assert (whole.finish_reason, player.reply.error_param) == ("error", "tools")
+    assert cause in player.reply.error
+    assert Block("call", pieces=[whole.calls[0].arguments]).is_broken_call
+
+
+@pytest.mark.parametrize(
+    ("shape", "stop", "written", "content", "reason"),
+    [
+        ({"json_object": True}, ["\n\n", "}"], '{\n\n"a": {"é": "}"}}', '{\n\n"a": {"é": "}"}}', None),
+        ({"choice": ["No.", "Yes. Twice."]}, ["."], "Yes. Twice.", "Yes. Twice.", None),
+        ({"choice": ["Yes", "Yes. Twice."]}, ["."], "Yes. Twice.", "Yes", "."),
+        ({"regex": "[a-z;]{5,}"}, [";", "b;c"], "ab;cd;ef;g", "ab;cd", ";"),
+    ],
+)
+@pytest.mark.parametrize("tools", [None, [tool({})]])
+def test_a_stop_string_never_leaves_a_broken_answer(frontend_for, tools, shape, stop, written, content, reason):
+    frontend = frontend_for("answer")
+    prompt = frontend.prompts.chat(Chat(HELLO, tools, chat_template_kwargs={"enable_thinking": False}))
+    params = SamplingParams(n=2, stop=stop, structured_outputs=StructuredOutputsParams(**shape))
+    for reply in frontend.start_replies(prompt, params):
+        tokens = [*frontend.tokenizer.encode(written), frontend.tokenizer.eos_id]
+        delta = reply.feed(Update(0, tokens, finish_reason="stop"))
+        assert (delta.content, delta.finish_reason, delta.stop_reason) == (content, "stop", reason)
 
 
 class Node(pydantic.BaseModel):
@@ -226,6 +273,7 @@ class Leaf(pydantic.BaseModel):
     [
         *(set[int], pathlib.Path, pydantic.UUID4, bytes, pydantic.SecretStr, dict[typing.Literal["a", "b"], int]),
         *(datetime.datetime, ipaddress.IPv6Address, tuple[int, str], frozenset[str], Node),
+        pydantic.IPvAnyInterface,
     ],
     ids=str,
 )
@@ -303,7 +351,7 @@ def test_an_answer_beside_tools_may_quote_a_call(frontend_for, calls):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("JSON_SCHEMA_TEST_SUITE" not in os.environ, reason="set it to a checkout of that suite")
+@pytest.mark.skipif("JSON_SCHEMA_TEST_SUITE" not in os.environ, reason="scripts/full-check schemas fetches it")
 def test_the_json_schema_test_suite(keeper):
     """Its schemas are refused, or else none of its invalid values is allowed and random replies validate."""
     folder, kept_count = pathlib.Path(os.environ["JSON_SCHEMA_TEST_SUITE"]) / "tests" / "draft2020-12", 0

@@ -171,7 +171,7 @@ def test_the_work_is_linear_in_the_length(thought, calls, unit):
             "qwen3_coder",
             "<tool_call><function=f><parameter=count>\n1\n</function>\n</tool_call>",
             "",
-            [("f", '{"count": 1}')],
+            [("f", '{"count": 1')],
         ),
         ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=text>\nrm -rf /tm", "", [("f", '{"text": "rm -rf /tm')]),
         ("gemma4", '<|tool_call>call:f{text:0042,count:<|"|>7<|"|>}', "", [("f", '{"text": "0042", "count": 7}')]),
@@ -181,7 +181,7 @@ def test_the_work_is_linear_in_the_length(thought, calls, unit):
             "qwen3_coder",
             "<tool_call><function=f><parameter=text>x\n<parameter=on>true</parameter></function>",
             "",
-            [("f", '{"text": "x", "on": true}')],
+            [("f", '{"text": "x", "on": true')],
         ),
         ("qwen3_coder", '<tool_call><function=f>\n{"on": 1}\n</function>', '{"on": 1}', [("f", "{")]),
         ("gemma4", '<|tool_call>call:f{text:null,x:"a, b"}', "", [("f", '{"text": null, "x": "a, b"}')]),
@@ -205,6 +205,8 @@ def test_a_string_argument_is_streamed_as_it_arrives():
 @pytest.mark.parametrize(
     ("schema", "text", "value"),
     [
+        ({"type": "integer"}, "1e30", 10**30),
+        ({"type": "integer"}, "12345678901234567890.0", 12345678901234567890),
         ({"type": "string"}, "null", "null"),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": "integer"}, "007", 7),

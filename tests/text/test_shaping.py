@@ -4,6 +4,7 @@ import enum
 import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import jinja2
 import pydantic
@@ -11,10 +12,14 @@ import pytest
 import tokenizers
 
 from jaxserve import RequestError, StartupError
+from jaxserve.config import ServerConfig
+from jaxserve.server.agents.responses_body import ResponsesBody
+from jaxserve.server.bodies import ChatBody, CompletionBody
+from jaxserve.server.service import Service
 from jaxserve.text.rendering.syntax import parse, with_early_exits
 from jaxserve.text.template import Chat
 from tests.support.frontend import make_frontend
-from tests.support.templates import PUBLISHED, ROUTES, TEMPLATES, frontend_of, prompt_by
+from tests.support.templates import PUBLISHED, ROUTES, SEEDED, TEMPLATES, frontend_of, prompt_by
 
 GEMMA, QWEN, LLAMA = "gemma-4-31B-it", "Qwen3.5-35B-A3B", "Llama-3.1-8B-Instruct"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -172,6 +177,34 @@ def test_the_thought_of_an_unparsed_reply_is_left_to_the_template(render, templa
 def test_code_keeps_the_indentation_of_its_first_line(render, template):
     messages = [said("user", "    if a:\n    b"), calling("a"), result("a") | {"content": "   1 c"}]
     assert_in_order(render(template, messages), "    if a:", "   1 c")
+
+
+@pytest.mark.parametrize("template", [each for each in TEMPLATES if each not in ("lossy", *SEEDED)])
+@pytest.mark.parametrize("found", ["\n\n    x = 1\n", "a\tb\t\t", " \n", "line\r\n", "end\n\n\n"])
+def test_a_result_keeps_its_outer_whitespace(render, template, found):
+    prompt = render(template, [*HELLO, calling("a"), result("a") | {"content": found}]).partition("look_a")[2]
+    assert found in prompt or json.dumps(found) in prompt
+
+
+def test_a_closer_in_a_block_of_code_ends_no_thought(render):
+    answer = "It prints:\n```\nHm.\n</think>\n\nTwelve.\n```"
+    assert answer in render(QWEN, [*HELLO, said("assistant", answer), *HELLO])
+
+
+@pytest.mark.parametrize("template", [GEMMA, QWEN, "alternating"])
+@pytest.mark.parametrize("system", [[], [said("system", "Be good.")]])
+def test_the_description_of_a_format_is_shown(request, template, system):
+    service = SimpleNamespace(frontend=frontend_of(request, template), config=ServerConfig(model="any"))
+    format = {"name": "price", "schema": {"type": "integer"}, "description": "In cents."}
+    as_chat = {"response_format": {"type": "json_schema", "json_schema": format}}
+    as_response = {"input": [*system, *HELLO], "text": {"format": {"type": "json_schema", **format}}}
+    with ResponsesBody.parse(json.dumps(as_response).encode()).as_chat() as translated:
+        for body in (translated, ChatBody.parse(json.dumps({"messages": [*system, *HELLO], **as_chat}).encode())):
+            assert_in_order(
+                Service.chat_prompt(service, body).content, *["Be good."] * len(system), "In cents.", "Hello"
+            )
+    with pytest.raises(RequestError, match="description has no place"):
+        CompletionBody.parse(json.dumps({"prompt": "a", **as_chat}).encode())
 
 
 @pytest.mark.parametrize("template", TEMPLATES)

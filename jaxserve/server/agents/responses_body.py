@@ -135,7 +135,8 @@ class TextFormat(Strict):
     strict: bool = True  # It is always strict.
 
     def as_chat(self) -> Json:
-        return {"type": self.type, "json_schema": None if self.json_schema is None else {"schema": self.json_schema}}
+        format = {"schema": self.json_schema, "description": self.description}
+        return {"type": self.type, "json_schema": None if self.json_schema is None else format}
 
 
 class TextOptions(Strict):

@@ -200,5 +200,9 @@ class ReplyGuide:
 
 
 def _set(bits: np.ndarray, tokens: Iterable[int], value: bool) -> None:
-    for token in tokens:
-        bits[token >> 3] = bits[token >> 3] & (0xFF ^ 1 << (token & 7)) | value << (token & 7)
+    ids = np.fromiter(tokens, np.int64)  # A list of unique items bans thousands at a time.
+    masks = (1 << (ids & 7)).astype(np.uint8)
+    if value:
+        np.bitwise_or.at(bits, ids >> 3, masks)
+    else:
+        np.bitwise_and.at(bits, ids >> 3, ~masks)

@@ -24,12 +24,9 @@ class References:
         address, fragment = urldefrag(reference)
         is_pointer = fragment[:1] in ("", "/")
         try:
-            found = self._places[address if is_pointer else reference]
-            for step in unquote(fragment).split("/")[1:] if is_pointer else ():
-                found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
+            return pointed_at(self._places[address], fragment) if is_pointer else self._places[reference]
+        except LookupError:
             raise UnenforceableError(f"the reference {reference[:100]}, which points to nothing in it") from None
-        return found
 
     def _absolute(self, schema: Any, base: str, is_schema: bool = True) -> Any:
         """A pointer may lead into an unknown keyword, as to OpenAPI's components, but nothing there has a name."""
@@ -51,6 +48,16 @@ class References:
             if is_schema and key in ("$anchor", "$dynamicAnchor"):
                 self._places[f"{base}#{value}"] = copy
         return copy
+
+
+def pointed_at(node: Any, pointer: str) -> Any:
+    """`pointer` is a JSON pointer as a URL has it. Raises `LookupError` if nothing is there."""
+    try:
+        for step in unquote(pointer).split("/")[1:]:
+            node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (TypeError, ValueError):
+        raise LookupError(pointer) from None
+    return node
 
 
 def _joined(base: str, reference: str) -> str:

@@ -30,6 +30,7 @@ _IPV6 = "({})".format(
         ]
     ).replace("g", f"{_HEX}{{1,4}}")
 )
+_IPV4_PREFIX, _IPV6_PREFIX = "/(3[0-2]|[12]?[0-9])", "/(12[0-8]|1[01][0-9]|[1-9]?[0-9])"
 _NAME = f"([A-Za-z0-9._~!$&'()*+,;=-]|%{_HEX}{{2}})"
 _PATH = f"({_NAME}|[:@/])*"
 _QUERY = rf"(\?({_NAME}|[:@/?])*)?(#({_NAME}|[:@/?])*)?"
@@ -49,6 +50,10 @@ FORMATS = {
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "ipvanyaddress": f"{_IPV4}|{_IPV6}",
+    **dict.fromkeys(("ipv4interface", "ipv4network"), f"{_IPV4}({_IPV4_PREFIX})?"),
+    **dict.fromkeys(("ipv6interface", "ipv6network"), f"{_IPV6}({_IPV6_PREFIX})?"),
+    **dict.fromkeys(("ipvanyinterface", "ipvanynetwork"), f"{_IPV4}({_IPV4_PREFIX})?|{_IPV6}({_IPV6_PREFIX})?"),
+    "fraction": r"-?[0-9]+(/[1-9][0-9]*|\.[0-9]+)?",
     **dict.fromkeys(("uri", "iri"), _URI),
     **dict.fromkeys(("uri-reference", "iri-reference"), _REFERENCE),
     "uri-template": rf"({_NAME}|[:@/?#]|\{{[+#./;?&]?\w+\*?(,\w+\*?)*\}})*",

@@ -1,8 +1,6 @@
 """What a request says about tools, and the grammar that holds the model to it."""
 
 import dataclasses
-import functools
-import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,9 +9,8 @@ from jaxserve.errors import RequestError
 from jaxserve.text.grammar.arguments import call_rule
 from jaxserve.text.grammar.lark import ANY_TEXT, LimitError, Rules, UnenforceableError, lark_text, refuse, text_without
 from jaxserve.text.grammar.shapes import Shapes, refusing_depth, schema_text
+from jaxserve.text.grammar.validation import CallValidator
 from jaxserve.text.parsing.formats import CallFormat
-
-logger = logging.getLogger(__name__)
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
@@ -25,6 +22,8 @@ class ToolUse:
     required: bool = False
     named: bool = False
     parallel: bool = True
+    # By name, for the forced tools whose schemas `as_grammar` could keep only in part.
+    validators: dict[str, CallValidator] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def of(
@@ -61,6 +60,11 @@ class ToolUse:
     @property
     def constrains(self) -> bool:
         return self.required or any(function.get("strict") for function in self.functions)
+
+    def fault_in(self, name: str, arguments: str) -> str | None:
+        """What is wrong with a whole call, where the grammar could not prevent it."""
+        fault = self.validators[name].fault_in(arguments) if name in self.validators else None
+        return fault and f"In tools, no grammar can keep all of the schema of {name}, and the model's call {fault}."
 
     def as_grammar(
         self, marker: Callable[[str], str], *, or_answer: bool, check: Callable[[str], object] | None = None
@@ -99,7 +103,8 @@ class ToolUse:
         function: Mapping[str, Any],
         check: Callable[[str], object] | None,
     ) -> str:
-        name, parameters = function["name"], function.get("parameters")
+        name = function["name"]
+        parameters = _NO_PARAMETERS if function.get("parameters") is None else function["parameters"]
         if self.format.syntax != "json" and (name != name.strip() or not re.fullmatch(r"[^<>{\n]+", name)):
             raise RequestError(f"In tools, this model's call syntax cannot spell the name {name!r}.", "tools")
 
@@ -112,21 +117,24 @@ class ToolUse:
                     shapes.start_afresh()
                 return call_rule(rules, self.format, marker, name, shapes, give_up)
 
+        def check_afterwards(what: str) -> None:
+            if name not in self.validators:
+                self.validators[name] = CallValidator(schema_text(parameters))
+
+        def loosely() -> str:
+            """A tool that the model may never call does not fail the request."""
+            try:
+                return body(parameters, check_afterwards)
+            except LimitError:
+                raise
+            except UnenforceableError as error:
+                check_afterwards(str(error))
+                return body({}, refuse)
+
         if not (function.get("strict") or self.required):  # Something else brought the grammar.
             return body({}, refuse)
         try:
-            give_up = refuse if function.get("strict") else functools.partial(_report_left_out, name, "that")
-            return body(_NO_PARAMETERS if parameters is None else parameters, give_up)
+            return body(parameters, refuse) if function.get("strict") else loosely()
         except UnenforceableError as error:
-            if function.get("strict") or isinstance(error, LimitError):
-                raise RequestError(
-                    f"In tools, the schema of {name} cannot be enforced: it has {error}.", "tools"
-                ) from None
-            _report_left_out(name, "its whole schema", str(error))
-            return body({}, refuse)
-
-
-@functools.lru_cache(256)  # An agent sends the same tools with every request.
-def _report_left_out(name: str, part: str, what: str) -> None:
-    message = "The schema of the tool %.100r has %s. The tool is not strict, so %s is left to the model."
-    logger.warning(message, name, what, part)
+            message = f"In tools, the schema of {name} cannot be enforced: it has {error}."
+            raise RequestError(message, "tools") from None

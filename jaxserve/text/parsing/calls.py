@@ -2,7 +2,7 @@
 
 import dataclasses
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pydantic_core
@@ -41,7 +41,8 @@ def join_pieces(pieces: list[CallPiece]) -> list[CallPiece]:
 class CallParser:
     """Stop strings see only the content, so none can cut a call.
 
-    `is_guided` says that a grammar writes the calls, and `calls_lead` that it allows no text before them.
+    `is_guided` says that a grammar writes the calls, and `calls_lead` that it allows no text before them. `fault_in`
+    takes a call's name and arguments, and a call that it finds fault with is not closed.
     """
 
     def __init__(
@@ -53,7 +54,10 @@ class CallParser:
         parallel: bool = True,
         is_guided: bool = False,
         calls_lead: bool = False,
+        fault_in: Callable[[str, str], str | None] = lambda name, arguments: None,
     ) -> None:
+        self.fault: str | None = None
+        self._fault_in, self._name = fault_in, ""
         self._format, self._parallel, self._calls_lead = format, parallel, calls_lead
         self._stops = stops or StopMatcher((), keep_stop=False)
         self._writer = CallWriter(schemas, self._begin, self._write, self._say, is_guided)
@@ -133,8 +137,9 @@ class CallParser:
             rest = yield from cursor.text_until()
         arguments = "".join(self._arguments)
         if ending and not rest and _is_json_object(arguments + ending):
-            self._write(ending)
-            self._whole[-1] = True
+            self.fault = self.fault or self._fault_in(self._name, arguments + ending)
+            self._write("" if self.fault else ending)
+            self._whole[-1] = not self.fault
         elif rest:
             self._write(rest + format.closer * _is_json_object(arguments + rest))
 
@@ -147,7 +152,7 @@ class CallParser:
         if self._stops.found is None:
             self._pieces.append(CallPiece(len(self._whole), id=f"call_{uuid.uuid4().hex[:24]}", name=name))
             self._whole.append(False)
-            self._arguments = []
+            self._name, self._arguments = name, []
 
     def _write(self, arguments: str) -> None:
         if arguments and self._stops.found is None:

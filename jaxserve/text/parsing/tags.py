@@ -7,7 +7,7 @@ from jaxserve.text.parsing.cursor import WHITESPACE, Cursor, Reading, Sink
 from jaxserve.text.parsing.formats import VALUE_END, CallFormat
 
 _OPEN, _CLOSE, _FUNCTION, _END_FUNCTION = "<parameter=", "</parameter>", "<function=", "</function>"
-# The last two end a value only where the model has left out its closing tag.
+# The last two end a value only where the model has left out its closing tag, which garbles the call.
 _ENDINGS = (f"\n{_CLOSE}", _CLOSE, f"\n{_END_FUNCTION}", f"\n{_OPEN}")
 
 
@@ -18,7 +18,8 @@ def read_tags(cursor: Cursor, format: CallFormat, out: CallWriter) -> Reading[st
     out.write("{")
     parameters, separator, is_clean = out.parameters(name), "", True
     unseen = parameters.names
-    read = functools.partial(_guided_value, cursor) if out.is_guided else _Values(cursor, format, unseen).read
+    values = _Values(cursor, format, unseen)
+    read = functools.partial(_guided_value, cursor) if out.is_guided else values.read
     while True:
         stray = yield from cursor.text_until(_OPEN, _END_FUNCTION, format.closer)
         if (yield from cursor.at_cut()):
@@ -39,12 +40,12 @@ def read_tags(cursor: Cursor, format: CallFormat, out: CallWriter) -> Reading[st
         separator = ", "
         if not (yield from write_value(read, parameters.expected(key) or TEXT, out.write)):
             return None
-    if not (yield from cursor.accept(_END_FUNCTION)) and (yield from cursor.at_end()):
+    if not (yield from cursor.accept(_END_FUNCTION)):
         return None
     yield from cursor.run_of(WHITESPACE)
     is_closed = yield from cursor.peek(format.closer)
     may_be_quoted = not is_closed and cursor.is_cut and format.closer.startswith(cursor.unread) and separator
-    return "}" if is_clean and (out.is_guided or not may_be_quoted) else None
+    return "}" if is_clean and values.are_closed and (out.is_guided or not may_be_quoted) else None
 
 
 def _guided_value(cursor: Cursor, sink: Sink) -> Reading[bool]:
@@ -57,6 +58,7 @@ class _Values:
         self._cursor, self._format, self._unseen = cursor, format, unseen
         self._followers = (_OPEN, _END_FUNCTION, format.closer)
         self._goes_on_until = 0
+        self.are_closed = True
 
     def read(self, sink: Sink) -> Reading[bool]:
         cursor, open_quotations = self._cursor, 0
@@ -66,6 +68,7 @@ class _Values:
             if not ends or _CLOSE in tag:
                 yield from cursor.accept(tag)
             if ends:
+                self.are_closed &= _CLOSE in tag
                 return True
             sink(tag)
             open_quotations = max(open_quotations + (tag == _FUNCTION) - (_END_FUNCTION in tag), 0)

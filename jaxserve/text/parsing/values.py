@@ -1,6 +1,7 @@
 """Gives an argument that was written as text the type that its schema asks for."""
 
 import contextlib
+import decimal
 import functools
 import json
 import re
@@ -58,9 +59,7 @@ class Parameters:
 
 def as_json(text: str, expected: Expected) -> str:
     """A string is the last resort, unless only that reading fits. Text that is of no allowed type stays text."""
-    with contextlib.suppress(
-        ValueError, RecursionError
-    ):  # A lone surrogate fails to encode, which is a ValueError too.
+    with contextlib.suppress(ValueError, RecursionError):  # A lone surrogate's failure to encode is a ValueError too.
         value = _read(text.strip(), expected.types)
         written = json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
         if type_of(value) in expected.types - {"string"}:
@@ -74,4 +73,5 @@ def _read(word: str, types: frozenset[str]) -> Any:
     if "string" not in types and re.fullmatch(r"[-+]?[0-9]{1,400}", word):
         return int(word)  # Even with leading zeros, which only a string could keep.
     value = json.loads("null" if word == "None" else word.lower() if word.lower() in ("true", "false") else word)
-    return int(value) if isinstance(value, float) and "fraction" not in types and value.is_integer() else value
+    is_integer = isinstance(value, float) and "fraction" not in types and value.is_integer()
+    return round(decimal.Decimal(word) if abs(value) > 1 else value) if is_integer else value  # A float has few digits.

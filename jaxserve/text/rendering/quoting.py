@@ -12,7 +12,7 @@ from jaxserve.text.parsing.formats import CALL_FORMATS, THOUGHT_FORMATS, Thought
 from jaxserve.text.tokenizer import MARK, Tokenizer
 
 _MEDIA = re.compile("image|vision|video|audio")
-_INDENTED_LINE = re.compile(r"[ \t]++\S")
+_FENCE = re.compile("```|~~~")
 _INDENTED_BLOCK = re.compile(r"(?:\t| {2})[ \t]*+\S[^\n]*+\n\s*+\S")
 
 
@@ -60,7 +60,7 @@ class Quoter:
         thought = ""
         if role == "assistant" and texts and not message.get("reasoning"):
             thought, texts[0] = self._split_thought(texts[0], opens_thought, is_continued)
-        texts = [MARK * _is_indented(text, role) + _marked(text, pattern) for text in texts]
+        texts = [_untrimmable(_marked(text, pattern), role) for text in texts]
         shown = iter([thought + texts[0], *texts[1:]] if texts else ())
         quoted = {
             key: _marked(value, pattern if key.startswith("reasoning") else self._elsewhere)
@@ -82,15 +82,18 @@ class Quoter:
         lead, opened, inside = before.partition(opener)
         if opened and not lead.strip() and not inside.startswith(" ") and (closed or is_continued):
             return lead + opener + _marked(inside, self._in_answers) + closed, answer
-        if opens_thought and not opened and before.endswith("\n") and answer.startswith("\n\n"):
+        is_in_code = len(_FENCE.findall(before)) % 2 and len(_FENCE.findall(answer)) % 2
+        if opens_thought and not (opened or is_in_code) and before.endswith("\n") and answer.startswith("\n\n"):
             return _marked(before, self._in_answers) + closer, answer
         return "", text
 
 
-def _is_indented(text: str, role: str) -> bool:
-    """Templates trim a text, which would move the first line of code or of a table. A mark ahead of it stops that."""
-    pattern = {"tool": _INDENTED_LINE, "user": _INDENTED_BLOCK, "assistant": _INDENTED_BLOCK}.get(role)
-    return bool(pattern and pattern.match(text))
+def _untrimmable(text: str, role: str) -> str:
+    """Templates trim a text, which would change a file or move the first line of code. A mark at that end stops it."""
+    if role == "tool":  # A template that trims one newline puts its own there.
+        first, last = text.removeprefix("\n")[:1], text.removesuffix("\n")[-1:]
+        return MARK * first.isspace() + text + MARK * last.isspace()
+    return MARK + text if role in ("user", "assistant") and _INDENTED_BLOCK.match(text) else text
 
 
 def _pattern(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -31,10 +31,14 @@ def with_tools_described(messages: list[Message], tools: list[dict[str, Any]], f
     example = _written_call(format, "NAME", {"PARAMETER": "VALUE"}, "tools")
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False, default=str) for tool in tools)
     text = f"You can call these tools:\n{listed}\n\nWrite a call in this form:\n{example}"
-    described = {"role": "system", "content": text, "param": "tools"}
+    return with_instruction(messages, text, "tools")
+
+
+def with_instruction(messages: list[Message], text: str, param: str) -> list[Message]:
+    instruction = {"role": "system", "content": text, "param": param}
     if messages[0]["role"] in _INSTRUCTING:
-        return [merged([messages[0], described]), *messages[1:]]
-    return [described, *messages]
+        return [merged([messages[0], instruction]), *messages[1:]]
+    return [instruction, *messages]
 
 
 def shown_content(message: Message, probes: Probes, *, is_first: bool) -> str | list[dict[str, str]]:

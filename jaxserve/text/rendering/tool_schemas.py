@@ -6,11 +6,11 @@ object's `properties` and `required`. References and unions are resolved into th
 
 import json
 import re
-import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
 from jaxserve.errors import RequestError
+from jaxserve.text.grammar.references import pointed_at
 
 Schema = dict[str, Any]
 
@@ -79,14 +79,11 @@ class _Flattener:
         return _both(own, self._inlined(target, (*inside, ref)))
 
     def _target(self, ref: str) -> Mapping[str, Any] | None:
-        head, *steps = urllib.parse.unquote(ref).split("/")
-        node: Any = self._root
         try:
-            for step in steps:
-                node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
+            node = pointed_at(self._root, ref)
+        except LookupError:
             return None
-        return node if head == "#" and isinstance(node, Mapping) else None
+        return node if ref.partition("/")[0] == "#" and isinstance(node, Mapping) else None
 
     def _flat(self, given: Any, name: str) -> Schema:
         schema = _single(given)

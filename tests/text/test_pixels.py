@@ -167,7 +167,7 @@ BAD = {
     "a bomb": (png(9000, 9000), "too large"),
     "a larger bomb": (png(60000, 60000), "too large"),
     "a JPEG bomb": (jpeg_header(20000, 20000), "too large"),
-    "a sliver": (png(1, 201, rows=bytes(804)), "aspect ratio of 1 x 201"),
+    "a sliver": (png(1, 201), "aspect ratio of 1 x 201"),
     "an array of floats": (np.zeros((4, 4, 3)), "must be uint8"),
     "32 bits": (RGB.convert("I"), "no known range"),
 }

@@ -24,17 +24,21 @@ def open_file(file: bytes) -> tuple[PIL.Image.Image, tuple[int, int]]:
     """The picture, which for a very large JPEG is at a reduced scale, and its full width and height."""
     if file.startswith(_JPEG_START):
         return _open_jpeg(file)
-    if chunks := file.startswith(_PNG_START) and list(_needed_chunks(file)):
-        file = b"".join([_PNG_START, *chunks])
+    if file.startswith(_PNG_START):
+        file = b"".join([_PNG_START, *_needed_chunks(file)])
     try:  # Pillow's other decoders are seldom needed, and less well tried.
         picture = PIL.Image.open(io.BytesIO(file), formats=("PNG", "WEBP", "GIF"))
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
         raise _too_large(f"{MOST_PIXELS} pixels") from None
     if picture.width * picture.height > MOST_PIXELS:
         raise _too_large(f"{MOST_PIXELS} pixels")
-    if chunks:
-        check_png_rows(chunks)
     return _with_8_bit_key(picture, file), picture.size
+
+
+def check_whole(file: bytes) -> None:
+    """For a file that has been opened. Any but a PNG fails as it is decoded, if it lacks pixels."""
+    if file.startswith(_PNG_START):
+        check_png_rows(list(_needed_chunks(file)))
 
 
 def _open_jpeg(file: bytes) -> tuple[PIL.Image.Image, tuple[int, int]]:

@@ -12,7 +12,7 @@ import PIL.Image
 from jaxserve.engine.request import MOST_ASPECT, Image, ImageFormat
 from jaxserve.errors import RequestError
 from jaxserve.text.images.colours import as_srgb
-from jaxserve.text.images.files import open_file
+from jaxserve.text.images.files import check_whole, open_file
 
 _TURNS = {  # by EXIF orientation
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
@@ -28,6 +28,8 @@ _TURNS = {  # by EXIF orientation
 def prepare(given: bytes | np.ndarray | PIL.Image.Image, format: ImageFormat, salt: str | None = None) -> Image:
     """Images with different salts have different keys."""
     with _decoding(given) as (stored, (width, height)):
+        if isinstance(given, bytes):
+            check_whole(given)
         picture = as_srgb(_upright(stored))
     if picture.size != stored.size:  # It was turned on its side.
         width, height = height, width

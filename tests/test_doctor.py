@@ -86,7 +86,7 @@ def test_each_failure_says_what_to_do_and_the_rest_is_still_checked(doctor, monk
 def test_a_collective_that_hangs_ends_the_report(doctor, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(machine, "_COLLECTIVE_SECONDS", 0.01)
-    monkeypatch.setattr(machine, "_all_reduce", lambda _: (released.wait(30), 0))
+    monkeypatch.setattr(machine, "all_reduce", lambda _: (released.wait(30), 0))
     code, report = doctor()
     released.set()
     assert (code, "did not finish" in report["failures"][0]["message"], "kernels" in report) == (1, True, False)

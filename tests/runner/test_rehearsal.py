@@ -164,7 +164,7 @@ def test_a_wrong_sum_between_cards_stops_start_up(driver):
     program += "start_collectives(jax.sharding.Mesh(jax.devices(), (MESH_AXIS,)), check=True)"
     on_cpu = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     run_python(program, env=on_cpu)
-    with pytest.raises(AssertionError, match="wrong sum on GPU 0, 1"):
+    with pytest.raises(AssertionError, match=r"wrong sum\. The NVIDIA H100 .* does not compute"):
         run_python(program, env=null_driver.environment(driver, count=2))
 
 

@@ -113,9 +113,9 @@ def test_a_setting_that_comes_after_jax_has_started_is_an_error(monkeypatch):
 
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
     gpu = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 40 << 30, "bytes_in_use": 0})
-    assert device._gpu_memory(gpu, 0.25) == 20 << 30
+    assert device._gpu_memory(gpu, EngineConfig(gpu_memory_utilization=0.25)) == 19 << 30  # CUDA has the rest.
     with pytest.raises(StartupError, match=r"gpu_memory_utilization=0.8 cannot apply, because JAX has already started"):
-        device._gpu_memory(gpu, 0.8)
+        device._gpu_memory(gpu, EngineConfig(gpu_memory_utilization=0.8))
 
 
 @slow

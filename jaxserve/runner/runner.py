@@ -95,9 +95,10 @@ class DeviceRunner:
         programs, capacity = self._programs, self._capacity
         assert programs.joined is not None
         hit = [(0, [0])] * len(capacity.pools) * capacity.caches_prefixes
-        self._admit(Admission(0, Sampling(1, presence_penalty=1), 0, [0], [], hit, 0 if capacity.snapshots else None))
+        admission = Admission(0, Sampling(1, presence_penalty=1), 0, [0], [], hit, 0 if capacity.snapshots else None)
         ladder, to_score = programs.row_ladder, np.zeros((1, 2), np.int32)
         for _ in range(2):  # XLA runs a program once before it records the graph.
+            self._admit(admission)
             for size in programs.token_ladder.sizes:
                 self._sample(self._forward(size, _IDLE), ladder.sizes[0], Stages(), Masks(), to_score)()
             for rows, stages in itertools.product(ladder.sizes, programs.joined.sample):

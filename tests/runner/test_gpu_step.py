@@ -184,16 +184,16 @@ def own_bytes(tree):
 
 
 @pytest.mark.parametrize(
-    "depth", [pytest.param("period", marks=pytest.mark.slow), pytest.param("full", marks=pytest.mark.heavy)]
+    ("name", "depth"),
+    [pytest.param("A", "period", marks=pytest.mark.slow)]  # CI starts all three in test_rehearsal.py.
+    + [pytest.param(name, "full", marks=pytest.mark.heavy) for name in SETUPS],
 )
-@pytest.mark.parametrize("name", SETUPS)
 def test_a_setups_whole_step_compiles_for_its_gpu_within_what_plan_allowed(shared_models, name, depth):
     setup = SETUPS[name]
     plan = plan_deployment(EngineConfig(setup.folder(shared_models), **setup.options), setup.gpu)
     model, capacity, programs = setup.programs(shared_models, setup.period if depth == "period" else None)
     pools, forward = programs.forward.cache.pools, programs.forward.whole
-    # Sampling is slow to compile and differs only by its vocabulary, so CI takes it from one setup.
-    wanted = programs.all() if depth == "full" or name == "C" else [forward, programs.head, programs.copy_state]
+    wanted = programs.all() if depth == "full" else [forward, programs.head, programs.copy_state]
     compiled = {program: program[program.sizes[-1]] for program in wanted if program.sizes}
     assert (programs.propose in compiled, programs.copy_state in compiled) == (name == "C", name != "B")
 

@@ -37,19 +37,19 @@ def like_a_gpu(monkeypatch):
     [
         pytest.param("llama", {}, marks=pytest.mark.heavy),
         pytest.param(
-            "gemma4", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}, marks=pytest.mark.heavy
+            "gemma4_moe",
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+            marks=pytest.mark.slow,
         ),
         pytest.param(
-            "qwen3_5", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}, marks=pytest.mark.slow
+            "qwen3_5", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}, marks=pytest.mark.heavy
         ),
         pytest.param("qwen3_5_moe_fp8", {"tensor_parallel_size": 2}, marks=pytest.mark.heavy),
     ],
 )
 def test_each_kind_of_sampling_gives_the_same_tokens_alone_and_together(tmp_path, monkeypatch, name, options):
-    folder, prompt = (
-        make_checkpoint(name, tmp_path, draft_head=name == "qwen3_5"),
-        golden_cases(name)[0]["prompt_token_ids"][:9],
-    )
+    folder = make_checkpoint(name, tmp_path, draft_head=name == "qwen3_5")
+    prompt = golden_cases(name)[0]["prompt_token_ids"][:9]
     requests = [Request(number, prompt, sampling) for number, sampling in enumerate(SAMPLINGS)]
     expected = run(LLM(folder, **OPTIONS)._local.engine, *requests)
 

@@ -89,31 +89,40 @@ def run_python(program, *arguments, env):
     return done
 
 
+def ask(server, **way):
+    served, question = server.sdk.models.list().data[0].id, [{"role": "user", "content": "Tell me the result. 7+2"}]
+    reply = server.sdk.chat.completions.create(model=served, messages=question, max_tokens=24, **way)
+    assert reply.usage.completion_tokens == 24 * way.get("n", 1)
+
+
+def check_nothing_is_left_to_do(server, report):
+    ready = null_driver.counts_in(report)
+    ask(server, temperature=1.0, top_p=0.95)
+    ask(server, temperature=0)
+    ask(server, extra_body={"top_k": 20}, n=5)
+    ask(server, presence_penalty=1, logprobs=True, n=70)
+    ask(server, extra_body={"min_tokens": 24})
+    after, firsts = null_driver.counts_in(report), ("cuModuleLoadData", "cuGraphInstantiateWithFlags")
+    assert server.metric("compilations_after_warmup_total") == 0
+    assert after["cuGraphLaunch"] > ready["cuGraphLaunch"]
+    assert [after[call] for call in firsts] == [ready[call] for call in firsts]
+
+
 @pytest.mark.parametrize("depth", DEPTHS)
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_setup_starts_from_its_command_answers_and_stops(driver, shared_models, tmp_path, name, depth):
     model, env, allowed = prepare(driver, shared_models, tmp_path / "model", name, depth)
     env["NULL_GPU_REPORT"] = str(report := tmp_path / "report")
-    question = [{"role": "user", "content": "Tell me the result. 7+2"}]
-    with running_server(
-        *shlex.split(COMMANDS[name].format(model)), *NOTHING_COMPUTES, env=env, patience=3000
-    ) as server:
+    flags = [*shlex.split(COMMANDS[name].format(model)), *NOTHING_COMPUTES]
+    if (name, depth) == ("C", "period"):  # Even at this depth, its 74 programs would take a sixth of CI's time.
+        flags.append("--enforce-eager")
+    with running_server(*flags, env=env, patience=3000) as server:
         assert server.http.get("/health").status_code == 200
-        ready = null_driver.counts_in(report) if name == "C" else {}
-        served = server.sdk.models.list().data[0].id
-        ways = [{"temperature": 1.0, "top_p": 0.95}]
-        if name == "C":  # Nothing is left to do for any kind of request.
-            ways += [{"temperature": 0, "n": 5}, {"presence_penalty": 1, "logprobs": True, "n": 70}]
-            ways += [{"extra_body": {"min_tokens": 24}}]
-        for way in ways:
-            reply = server.sdk.chat.completions.create(model=served, messages=question, max_tokens=24, **way)
-            assert reply.usage.completion_tokens == 24 * way.get("n", 1)
+        if "--enforce-eager" in flags:
+            ask(server, temperature=1.0, top_p=0.95)
+        else:
+            check_nothing_is_left_to_do(server, report)
         after = null_driver.counts_in(report)
-        if name == "C":
-            assert server.metric("compilations_after_warmup_total") == 0
-            assert after["cuGraphLaunch"] > ready["cuGraphLaunch"]
-            firsts = "cuModuleLoadData", "cuGraphInstantiateWithFlags"
-            assert [after[call] for call in firsts] == [ready[call] for call in firsts]
         assert 0.9 * allowed < after["peak bytes"] <= allowed
         assert after["uploads overwritten"] == 0
         engine = server.engine
@@ -121,6 +130,14 @@ def test_a_setup_starts_from_its_command_answers_and_stops(driver, shared_models
         assert server.process.wait(60) == 0
         assert not engine.is_running()
         assert "Traceback" not in server.log_file.read_text()
+
+
+@slow
+def test_a_server_that_is_ready_has_run_every_program(driver, seeded, tmp_path):
+    env = null_driver.environment(driver, busy_us=500) | {"NULL_GPU_REPORT": str(tmp_path / "report")}
+    flags = "--dtype=bfloat16", "--max-num-batched-tokens=4", "--max-model-len=256", "--no-check-kernels"
+    with running_server(seeded("llama"), *flags, env=env) as server:
+        check_nothing_is_left_to_do(server, tmp_path / "report")
 
 
 @pytest.mark.parametrize("depth", DEPTHS)

@@ -61,6 +61,8 @@ def as_json(text: str, expected: Expected) -> str:
     """A string is the last resort, unless only that reading fits. Text that is of no allowed type stays text."""
     with contextlib.suppress(ValueError, RecursionError):  # A lone surrogate's failure to encode is a ValueError too.
         value = _read(text.strip(), expected.types)
+        if type(value) is int and abs(value) > 2**53 and not expected.fits(value):  # A schema's own 1e308 is a float.
+            value = _read(text.strip(), expected.types | NUMBER)
         written = json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
         if type_of(value) in expected.types - {"string"}:
             could_be_text = "string" in expected.types and expected.fits(text)

@@ -73,7 +73,9 @@ class Steerer:
             )
         marker_ids = frozenset(self._marker_ids[marker] for marker in markers if marker in self._marker_ids)
         new_answer = None
-        if params.stop_strings and (answers := _answers(params)):
+        shape = params.structured_outputs
+        is_free_form = shape and (shape.regex or shape.grammar)  # Its author may mean a stop string to cut it short.
+        if params.stop_strings and not is_free_form and (answers := _answers(params)):
             matcher = vocabulary.matcher(_checked(answers, vocabulary))
             new_answer = functools.partial(Answer, matcher, vocabulary.tokenizer)
         return Steering(thinking, tools, marker_ids, guide, new_answer)

@@ -245,7 +245,7 @@ def test_v2_what_no_grammar_can_keep_of_a_loose_tool_is_checked_afterwards(front
         ({"json_object": True}, ["\n\n", "}"], '{\n\n"a": {"é": "}"}}', '{\n\n"a": {"é": "}"}}', None),
         ({"choice": ["No.", "Yes. Twice."]}, ["."], "Yes. Twice.", "Yes. Twice.", None),
         ({"choice": ["Yes", "Yes. Twice."]}, ["."], "Yes. Twice.", "Yes", "."),
-        ({"regex": "[a-z;]{5,}"}, [";", "b;c"], "ab;cd;ef;g", "ab;cd", ";"),
+        ({"regex": "[a-z;]{5,}"}, [";", "b;c"], "ab;cd;ef;g", "ab", ";"),  # A regex is cut as asked.
     ],
 )
 @pytest.mark.parametrize("tools", [None, [tool({})]])

@@ -22,6 +22,7 @@ from jaxserve.weights.hub import Checkpoint
 logger = logging.getLogger(__name__)
 
 _LONGEST_RETRY_SECONDS = 60
+_RESTART_GRACE_SECONDS = 600  # beyond twice the first start, which had the machine to itself
 
 
 class EngineClient:
@@ -65,7 +66,7 @@ class EngineClient:
         return dataclasses.replace(self._replicas[index].stats, up=int(index in self.serving))
 
     def start(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+        self._checkpoint, self._began = checkpoint, time.monotonic()
         for replica in self._replicas:
             replica.start(checkpoint)
 
@@ -76,6 +77,7 @@ class EngineClient:
 
     async def ready(self) -> Limits:
         await asyncio.gather(*(replica.ready() for replica in self._replicas))
+        self._restart_seconds = 2 * (time.monotonic() - self._began) + _RESTART_GRACE_SECONDS
         self._limits = limits = self._replicas[0].limits
         for replica in self._replicas:
             self._check_limits(replica)
@@ -227,8 +229,12 @@ class EngineClient:
         self._replicas[index] = replica = self._launch(index)
         self._catching_up.add(index)
         replica.start(self._checkpoint)
-        await asyncio.to_thread(replica.use_vocabulary, self._vocabulary)
-        await replica.ready()
+        try:
+            async with asyncio.timeout(self._restart_seconds):
+                await asyncio.to_thread(replica.use_vocabulary, self._vocabulary)
+                await replica.ready()
+        except TimeoutError:
+            raise StartupError(f"The engine was not ready after {self._restart_seconds:.0f} s.") from None
         self._check_limits(replica)
         while self._calls_in_flight:  # noqa: ASYNC110  They may yet be remembered.
             await asyncio.sleep(0.05)

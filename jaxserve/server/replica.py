@@ -49,6 +49,7 @@ class Replica:
         self._silence: float | None = None  # seconds since the engine spoke, while it owes an answer
         self._stepped = asyncio.Event()
         self._returns = collections.deque[asyncio.Future[Any]]()
+        self._writer: asyncio.StreamWriter | None = None
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -141,7 +142,7 @@ class Replica:
             self._process.wait(30)
 
     def disconnect(self) -> None:
-        self._writer.close()
+        (self._writer or self._socket).close()
 
     def _return(self, outcome: Any) -> None:
         if not (returned := self._returns.popleft()).cancelled():
@@ -152,7 +153,7 @@ class Replica:
             self._socket.sendall(wire.frame(wire.Command(name, arguments)))
 
     def _send(self, name: str, *arguments: Any) -> None:
-        if not self.failure:
+        if self._writer and not self.failure:
             self._writer.write(wire.frame(wire.Command(name, arguments)))
             self._silence = self._silence or 0
 

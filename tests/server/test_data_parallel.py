@@ -218,6 +218,26 @@ def test_replicas_have_their_own_gpus_and_seeds_and_the_server_ends_when_none_ca
         play(monkeypatch, scenario, tensor_parallel_size=3)
 
 
+def test_a_restart_that_hangs_is_ended_and_tried_again(monkeypatch, log):
+    async def scenario(engine, relay):
+        hung = []
+
+        async def hang_once(self):
+            if not hung:
+                hung.append(self)
+                self.close = self.kill
+                await asyncio.Future()
+
+        monkeypatch.setattr(PlayedReplica, "ready", hang_once)
+        (old := engine.serving[1]).kill()
+        assert await successor(engine, 1, old) is not hung[0]
+        assert hung[0].stopped.is_set()
+        assert "restarts in 1 s. The engine was not ready after" in log.text
+
+    monkeypatch.setattr(engine_client, "_RESTART_GRACE_SECONDS", 0.5)
+    play(monkeypatch, scenario)
+
+
 def test_what_cannot_have_replicas_says_so(seeded):
     with pytest.raises(StartupError, match="data_parallel_size is for the server only"):
         LLM(seeded("llama"), data_parallel_size=2)

@@ -1,11 +1,21 @@
 """How a flat run of tokens divides into sequences."""
 
+import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 DECODE_TOKENS = 16  # Up to this many query tokens count as a decode: drafts, or the tail of a cached prompt.
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Bound:
+    """A count that is known when the step is compiled."""
+
+    tokens: int
 
 
 class RaggedBatch(NamedTuple):
@@ -16,6 +26,18 @@ class RaggedBatch(NamedTuple):
     table_rows: Array  # [S] int32: each sequence's row of the page table, always in range
     # [T] int32: how many of the next tokens, all in its run, a token sees too. It sees as far as the one before it.
     ahead: Array | None = None
+    bound: Bound | None = None  # on each sequence's query tokens, in a step that only decodes
+
+    def at_most(self, tokens: int | None) -> "RaggedBatch":
+        """With the promise that no sequence has more query tokens. None promises nothing."""
+        return self._replace(bound=None if tokens is None else Bound(tokens))
+
+    def longest(self, tokens: int) -> int:
+        """The most query tokens that a sequence may have, in a step of `tokens`."""
+        return min(self.bound.tokens, tokens) if self.bound else tokens
+
+    def has_prefills(self, tokens: int) -> bool:
+        return self.longest(tokens) > DECODE_TOKENS
 
     def locate(self, token: Array) -> tuple[Array, Array]:
         """The token's row of the table, and its position in its sequence."""

@@ -42,8 +42,9 @@ class Placed(NamedTuple):
         tokens: int,
         tables: list[jax.Array],
         page_size: int,
+        longest: int | None = None,
     ) -> "Placed":
-        """For [S] sequences, of which the empty ones come last."""
+        """For [S] sequences, of which the empty ones come last. No count is over `longest`."""
         query_starts = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts)])
         index = jnp.arange(tokens)
         live = index < query_starts[-1]
@@ -51,7 +52,8 @@ class Placed(NamedTuple):
         positions = jnp.where(live, starts[row] + index - query_starts[row], 0)
         entries, offsets = jnp.divmod(positions, page_size)
         writes = [jnp.where(live, table[slots[row], entries] * page_size + offsets, -1) for table in tables]
-        return cls(RaggedBatch(query_starts, jnp.where(counts > 0, starts + counts, 0), slots), row, positions, writes)
+        batch = RaggedBatch(query_starts, jnp.where(counts > 0, starts + counts, 0), slots).at_most(longest)
+        return cls(batch, row, positions, writes)
 
     @property
     def ranks(self) -> jax.Array:
@@ -111,8 +113,9 @@ def begin(
     packed: jax.Array,
     layout: UploadLayout,
     static: StaticArgs,
+    longest: int | None = None,
 ) -> tuple[SlotTables, Activations]:
-    """`upcoming` is [R, W]: each slot's last sampled token, then its drafts."""
+    """`upcoming` is [R, W]: each slot's last sampled token, then its drafts. No row has over `longest` tokens."""
     tokens, rows, new_pages, image_tokens = layout.unpack(packed)
     slots, counts, nowhere = rows.column("slot"), rows.column("count"), len(tables.lengths)
     starts = jnp.where(rows.column("start") == ON_DEVICE, tables.lengths[slots], rows.column("start"))
@@ -123,7 +126,7 @@ def begin(
         for number, table in enumerate(tables.pages)
     ]
 
-    placed = Placed.of(slots, starts, counts, layout.tokens, pages, static.capacity.page_size)
+    placed = Placed.of(slots, starts, counts, layout.tokens, pages, static.capacity.page_size, longest)
     on_device = jnp.maximum(upcoming[slots[placed.rows], placed.ranks], 0)  # Any token will do in place of no draft.
     if (adapters := layout.adapter_slots(packed)) is not None:
         adapters = jnp.where(placed.writes[0] < 0, NO_ADAPTER, adapters[placed.rows])

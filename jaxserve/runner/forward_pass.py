@@ -51,12 +51,12 @@ class ForwardPass:
         def inputs(size: int) -> tuple[Any, Any]:
             return shapes.array(capacity.max_num_seqs, capacity.drafts + 1), upload(size)
 
-        @jax.jit
+        @functools.partial(jax.jit, static_argnames="longest")
         def begin(
-            tables: SlotTables, weights: Weights, upcoming: jax.Array, packed: jax.Array
+            tables: SlotTables, weights: Weights, upcoming: jax.Array, packed: jax.Array, longest: int | None = None
         ) -> tuple[SlotTables, Activations]:
             loaded = jax.tree.unflatten(structure, weights)
-            return batch.begin(loaded, tables, upcoming, packed, layouts[len(packed)], static)
+            return batch.begin(loaded, tables, upcoming, packed, layouts[len(packed)], static, longest)
 
         @jax.jit
         def end(weights: Weights, activations: Activations) -> ForwardOutput:
@@ -116,9 +116,10 @@ class ForwardPass:
     def forget_results(self) -> None:
         self._results.clear()
 
-    def inlined(self, *arguments: Any) -> tuple[CacheState, ForwardOutput]:
-        """As a part of a program that is being traced."""
-        return self._run(lambda program: program.function, *arguments)
+    def inlined(self, *arguments: Any, longest: int | None = None) -> tuple[CacheState, ForwardOutput]:
+        """As a part of a program that is being traced. No row has over `longest` tokens."""
+        begin = functools.partial(self._begin.function, longest=longest)
+        return self._run(lambda program: begin if program is self._begin else program.function, *arguments)
 
     def _run(
         self,

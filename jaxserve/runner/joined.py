@@ -84,7 +84,8 @@ class Joined:
         parts, forward = self._parts, self._parts.forward
 
         def step(state: DeviceState, weights: Weights, packed: jax.Array, size: int) -> tuple[DeviceState, Download]:
-            cache, forwarded = forward.inlined(state.cache, weights, state.sampler.upcoming, packed)
+            upcoming, longest = state.sampler.upcoming, self._capacity.drafts + 1
+            cache, forwarded = forward.inlined(state.cache, weights, upcoming, packed, longest=longest)
             sampler, sampled = parts.sample(inlined, size, stages, Masks(), state.sampler, weights, forwarded.to_sample)
             state, drafts = parts.draft(inlined, state._replace(cache=cache, sampler=sampler), weights, forwarded)
             return state, Download.of(sampled._replace(drafts=None if drafts is None else _fitted(drafts, size)))

@@ -78,7 +78,7 @@ def gated_delta(
         **gates,
         **over_states(size.decode_columns, min(len(decodes), backend.multiprocessors // 4), len(decodes)),
     )
-    if tokens <= DECODE_TOKENS:
+    if not batch.has_prefills(tokens):
         return out, jax.freeze(state_ref)
 
     chunks, count = spans(DECODE_TOKENS + 1, tokens, size.chunk)

@@ -37,7 +37,7 @@ def gated_delta(
     tentative: Array | None,
 ) -> tuple[Array, Array]:
     tokens, (_, heads, key_dim, value_dim) = len(qkv), state.shape
-    spare = CHUNK_TOKENS - 1 if tokens > DECODE_TOKENS else 0
+    spare = CHUNK_TOKENS - 1 if batch.has_prefills(tokens) else 0
     qk, values = jnp.split(qkv.astype(jnp.float32), [qkv.shape[1] - heads * value_dim], axis=1)
     qk = qk.reshape(tokens, 2, -1, key_dim)
     qk *= lax.rsqrt((qk * qk).sum(3, keepdims=True) + NORM_EPSILON)
@@ -84,7 +84,7 @@ def gated_delta(
         return lax.fori_loop(0, count, visit, out)
 
     carry = jnp.zeros_like(inputs[1]), state
-    if tokens > DECODE_TOKENS:
+    if batch.has_prefills(tokens):
         carry = advance(carry, *spans(DECODE_TOKENS + 1, tokens, CHUNK_TOKENS), CHUNK_TOKENS)
     out, state = advance(carry, *spans(1, DECODE_TOKENS, 1, None if tentative is None else ~tentative), 1)
     if tentative is not None:

@@ -13,7 +13,7 @@ from jax import Array
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import RaggedBatch
 from pallas_kernels.paged_attention.mosaic_kernel import Shape, attention_kernel
-from pallas_kernels.paged_attention.plan import DECODE_TOKENS, plan_decodes, plan_prefills
+from pallas_kernels.paged_attention.plan import plan_decodes, plan_prefills
 from pallas_kernels.paged_attention.tiles import MOSAIC
 from pallas_kernels.paged_attention.triton import merge
 from pallas_kernels.runtime.mosaic import ROWS, launch
@@ -65,6 +65,6 @@ def paged_attention(
     out, sums, stats = attend(parts, decode, out_types=out_types)
     out_ref = jax.new_ref(out)
     merge(merges, sums, stats, out_ref, group=group, backend=backend)
-    if tokens > DECODE_TOKENS:
+    if batch.has_prefills(tokens):
         attend(plan_prefills(batch, **sizes, window=window, rows=prefill.readers * prefill.rows), prefill, out_ref)
     return jax.freeze(out_ref).reshape(q.shape)

@@ -52,9 +52,8 @@ def plan_decodes(
     backend: Backend,
 ) -> tuple[Array, Array, int]:
     """The parts [parts, 7] as `TilePlan`'s fields and a slot, the merges [merges, 4], and the count of slots."""
-    tiles, _ = list_tiles(
-        batch, tokens=tokens, shortest=1, longest=DECODE_TOKENS, rows=rows, group=group, window=window
-    )
+    longest = min(batch.longest(tokens), DECODE_TOKENS)
+    tiles, _ = list_tiles(batch, tokens=tokens, shortest=1, longest=longest, rows=rows, group=group, window=window)
     shares = cdiv(PROGRAMS_PER_MULTIPROCESSOR * backend.multiprocessors, kv_heads)
     parts, slot, merges = split_tiles(tiles, shares=shares, block=keys, min_blocks=cdiv(MIN_PART_KEYS, keys))
     return jnp.stack([*parts, slot], axis=1), jnp.stack(merges, axis=1), 2 * shares

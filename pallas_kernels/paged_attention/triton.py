@@ -12,7 +12,7 @@ from jax import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import RaggedBatch
-from pallas_kernels.paged_attention.plan import DECODE_TOKENS, plan_decodes, plan_prefills
+from pallas_kernels.paged_attention.plan import plan_decodes, plan_prefills
 from pallas_kernels.paged_attention.tiles import LaunchConfig, tile_sizes
 from pallas_kernels.paged_attention.triton_kernels import attention_kernel, merge_kernel
 from pallas_kernels.pool import CacheScales
@@ -82,7 +82,7 @@ def paged_attention(
     out, sums, stats = attend(parts, decode, out_types=out_types)
     out_ref = jax.new_ref(out)
     merge(merges, sums, stats, out_ref, group=group, backend=backend)
-    if tokens > DECODE_TOKENS:
+    if batch.has_prefills(tokens):
         unused = (jax.ShapeDtypeStruct((1,), jnp.float32),) * 2  # Whole tiles have no partial results.
         attend(plan_prefills(batch, **sizes, window=window, rows=prefill.rows), prefill, out_ref, out_types=unused)
     return jax.freeze(out_ref)

@@ -36,7 +36,7 @@ class MtpDrafter:
         for ahead in range(1, capacity.drafts):
             goes_on = (rows.column("next_token") == ON_DEVICE) & (position + ahead < capacity.max_model_len)
             one, order = place_rows(
-                rows.column("slot"), position + ahead, goes_on.astype(jnp.int32), len(last), cache, static
+                rows.column("slot"), position + ahead, goes_on.astype(jnp.int32), len(last), cache, static, longest=1
             )
             own = images._replace(rows=jnp.full_like(last, -1), shifts=images.shifts[last[order]]) if images else None
             context = one.context(tables, static)

@@ -71,15 +71,21 @@ def _replay(model: CausalLM, cache: CacheState, inputs: Inputs, rejected: jax.Ar
     rows, width = inputs.rows, static.capacity.drafts + 1
     counts = jnp.where(rows.column("drafts") > 0, rows.column("count") - rejected, 0)
     starts, tokens = inputs.placed.batch.kv_lengths - rows.column("count"), min(len(inputs.tokens), len(counts) * width)
-    placed, _ = place_rows(rows.column("slot"), starts, counts, tokens, cache, static)
+    placed, _ = place_rows(rows.column("slot"), starts, counts, tokens, cache, static, width)
     step, slots = placed.context(cache.tables.pages, static), placed.batch.table_rows[placed.rows]
     return cache._replace(pools=model.replay(cache.pools, slots, placed.ranks, step))
 
 
 def place_rows(
-    slots: jax.Array, starts: jax.Array, counts: jax.Array, tokens: int, cache: CacheState, static: StaticArgs
+    slots: jax.Array,
+    starts: jax.Array,
+    counts: jax.Array,
+    tokens: int,
+    cache: CacheState,
+    static: StaticArgs,
+    longest: int | None = None,
 ) -> tuple[Placed, Any]:
     """A batch of the rows that have tokens, and the row that each of its sequences came from."""
     order = jnp.argsort(counts == 0, stable=True)
     page_size = static.capacity.page_size
-    return Placed.of(slots[order], starts[order], counts[order], tokens, cache.tables.pages, page_size), order
+    return Placed.of(slots[order], starts[order], counts[order], tokens, cache.tables.pages, page_size, longest), order

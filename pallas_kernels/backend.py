@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar, get_args
 if TYPE_CHECKING:
     from pallas_kernels.call import Call
 
-Name = Literal["xla", "triton", "interpret", "mosaic", "interpret-mosaic"]
-Implementation = Literal["mosaic", "triton", "xla"]
+Name = Literal["xla", "native", "triton", "interpret", "mosaic", "interpret-mosaic"]
+Implementation = Literal["mosaic", "triton", "native", "xla"]
 
 _Row = TypeVar("_Row")
 
@@ -17,6 +17,7 @@ _Row = TypeVar("_Row")
 class Operation(NamedTuple):
     folder: str
     has_mosaic: bool = False
+    has_native: bool = False
 
 
 OPERATIONS = {
@@ -27,15 +28,17 @@ OPERATIONS = {
     "route": Operation("route"),
     "causal_conv": Operation("causal_conv"),
     "linear": Operation("matmul"),
-    "norm": Operation("norm"),
+    "norm": Operation("norm", has_native=True),
     "lora": Operation("lora"),
 }
 
 
-def implementations(operation: str) -> tuple[Implementation, ...]:
-    """Those that the operation has, each before the one that replaces it."""
+def implementations(operation: str, *, native: bool = False) -> tuple[Implementation, ...]:
+    """Those that the operation has for a GPU, or for the `native` backend, each before the one that replaces it."""
     if operation not in OPERATIONS:
         raise ValueError(f"unknown operation {operation!r}: choose from {', '.join(OPERATIONS)}")
+    if native:
+        return ("native", "xla") if OPERATIONS[operation].has_native else ("xla",)
     return ("mosaic", "triton", "xla") if OPERATIONS[operation].has_mosaic else ("triton", "xla")
 
 
@@ -58,9 +61,9 @@ class Record:
 class Backend:
     """Hashable, so it can be a static jit argument.
 
-    `xla` uses no custom kernels. `triton` compiles the Triton kernels for a GPU, and `mosaic` prefers the Pallas Mosaic
-    GPU ones, for Hopper. `interpret` and `interpret-mosaic` run the same sources on CPU. The name sets the first
-    choice for every operation, and `replacing` changes one.
+    `xla` uses no custom kernels, and `native` the C++ ones for a CPU. `triton` compiles the Triton kernels for a GPU,
+    and `mosaic` prefers the Pallas Mosaic GPU ones, for Hopper. `interpret` and `interpret-mosaic` run those sources on
+    CPU. The name sets the first choice for every operation, and `replacing` changes one.
     """
 
     name: Name
@@ -73,7 +76,7 @@ class Backend:
         if self.name not in get_args(Name):
             raise ValueError(f"unknown kernel backend {self.name!r}: choose from {', '.join(get_args(Name))}")
         for operation, implementation in self.overrides:
-            if implementation not in (choices := implementations(operation)):
+            if implementation not in (choices := self._choices(operation)):
                 raise ValueError(f"{operation} has no {implementation!r} kernel: choose from {', '.join(choices)}")
 
     @property
@@ -81,10 +84,18 @@ class Backend:
         """Whether the Triton and Mosaic kernels run on CPU."""
         return self.name.startswith("interpret")
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no kernel that was written for a GPU."""
+        return self.name in ("xla", "native")
+
+    def _choices(self, operation: str) -> tuple[Implementation, ...]:
+        return implementations(operation, native=self.name == "native")
+
     def implementation(self, operation: str) -> Implementation:
         """The one that is wanted. `Call.kernel` says whether Triton must serve in Mosaic's place."""
-        choices = implementations(operation)
-        usual = "xla" if self.name == "xla" else choices[0] if self.name.endswith("mosaic") else "triton"
+        choices = self._choices(operation)
+        usual = "xla" if self.name == "xla" else choices[0] if self.name.endswith(("mosaic", "native")) else "triton"
         return dict(self.overrides).get(operation, usual)
 
     def replacing(self, operation: str, implementation: Implementation) -> "Backend":
@@ -94,14 +105,16 @@ class Backend:
 
     def demoting(self, operation: str) -> "Backend | None":
         """This backend, with one operation served by its next implementation; None after the last."""
-        choices = implementations(operation)
+        choices = self._choices(operation)
         rest = choices[choices.index(self.implementation(operation)) + 1 :]
         return self.replacing(operation, rest[0]) if rest else None
 
     def prepare(self) -> None:
-        """Import what this backend needs; raise ImportError if it is missing."""
+        """Import what this backend needs; raise ImportError if it is missing, or cannot be built."""
         used = {self.implementation(operation) for operation in OPERATIONS}
-        if used != {"xla"}:  # Triton also serves the shapes that Mosaic does not take.
+        if "native" in used:
+            importlib.import_module("pallas_kernels.runtime.native").library()
+        elif used != {"xla"}:  # Triton also serves the shapes that Mosaic does not take.
             importlib.import_module(
                 f"pallas_kernels.runtime.triton_{'interpreter' if self.interpreted else 'compiler'}"
             )

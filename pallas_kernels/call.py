@@ -42,9 +42,15 @@ class Call:
         """Why Triton serves in Mosaic's place."""
         return None
 
+    def why_not_native(self, backend: Backend) -> str | None:
+        """Why XLA serves in the native kernel's place."""
+        return None
+
     def kernel(self, backend: Backend) -> Implementation:
         """The one that really runs."""
         wanted = backend.implementation(self.operation)
+        if wanted == "native" and self.why_not_native(backend):
+            return "xla"
         return "triton" if wanted == "mosaic" and self.why_not_mosaic(backend) else wanted
 
     def record(self, backend: Backend) -> Implementation:

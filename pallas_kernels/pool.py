@@ -37,7 +37,7 @@ def pool_dtype(dtype: DTypeLike, backend: Backend) -> np.dtype:
     around every gather and scatter, and a bitcast of the pool is a copy too. There the pool holds the same bits as
     uint16, which XLA leaves alone.
     """
-    widens = backend.name == "xla" and jax.__version_info__ < (0, 11, 2) and np.dtype(dtype) == jnp.bfloat16
+    widens = backend.is_plain and jax.__version_info__ < (0, 11, 2) and np.dtype(dtype) == jnp.bfloat16
     return np.dtype(np.uint8 if np.dtype(dtype) == FP8 else np.uint16 if widens else dtype)
 
 

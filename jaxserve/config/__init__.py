@@ -76,7 +76,7 @@ class ModelOptions:
     quantization: str | None = option(
         None, "fp8 quantises a 16-bit checkpoint as it loads; any other method must be the checkpoint's", short="-q"
     )
-    kernels: Literal["auto", "xla", "triton", "mosaic", "interpret", "interpret-mosaic"] = option(
+    kernels: Literal["auto", "xla", "native", "triton", "mosaic", "interpret", "interpret-mosaic"] = option(
         "auto", "auto is triton on a GPU and xla on CPU; mosaic is for Hopper; the last two run on CPU, slowly"
     )
     fp8_prefill: bool = option(

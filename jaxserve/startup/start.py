@@ -65,8 +65,9 @@ def _check(sized: SizedModel, hosts: Hosts) -> SizedModel:
         logger.info("No custom kernel is in use, so none is checked. `jaxserve doctor` checks the CPU's own path.")
     else:
         backend, own_device, may_replace = sized.device.backend, sized.mesh.local_devices[0], config.kernels == "auto"
+        calls = [call for call in sized.calls if backend.name != "native" or call.kernel(backend) == "native"]
         with sized.explaining_out_of_memory():
-            backend = check_kernels(sized.calls, backend, own_device, may_replace=may_replace, gather=hosts.gather)
+            backend = check_kernels(calls, backend, own_device, may_replace=may_replace, gather=hosts.gather)
         if backend != sized.device.backend:  # Without a kernel, the layers may call others.
             return _check(sized.using(backend), hosts)
     if sized.device.is_gpu and sized.mesh.size > 1:

@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.norm import reference
+from pallas_kernels.norm import native, reference
 from pallas_kernels.norm.check import NormCall
 from pallas_kernels.partial_sums import PartialSums
 
@@ -33,7 +33,9 @@ def add_norm(
             raise ValueError(f"an array of shape {array.shape} does not fit a stream of shape {x.shape}")
     terms = None if update is None else PartialSums.of(update)
     call = NormCall(jnp.dtype(dtype), x.shape[1], eps, offset, update is not None, update_weight is not None)
-    if call.record(backend) == "xla":
+    if (kernel := call.record(backend)) == "native":
+        return native.add_norm(x, terms, weight, update_weight, eps=eps, offset=offset, dtype=dtype)
+    if kernel == "xla":
         total = None if terms is None else terms.total()
         return reference.add_norm(x, total, weight, update_weight, eps=eps, offset=offset, dtype=dtype)
     from pallas_kernels.norm import triton  # Triton is optional, so it is imported on first use.

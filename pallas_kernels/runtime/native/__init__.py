@@ -1,0 +1,98 @@
+"""Loads the C++ kernels for this CPU, and calls them from a traced program through XLA's FFI."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_kernels.runtime.native.build import PREBUILT, Build, Instructions, UnavailableError, compiler
+from pallas_kernels.runtime.native.machine import instruction_sets, thread_count
+
+__all__ = ["Instructions", "UnavailableError", "call", "instructions", "library", "threads"]
+
+logger = logging.getLogger(__name__)
+
+
+def call(
+    kernel: str,
+    results: Sequence[Any],  # each with a shape and a dtype
+    *arrays: jax.Array | np.ndarray | None,
+    in_place: Mapping[int, int] | None = None,  # from an array's place to that of the result which takes its buffer
+    **attributes: float,
+) -> list[jax.Array]:
+    """Runs `KERNEL(kernel)`. An attribute that is a float is read by `call.real`, and any other by `call.integer`."""
+    given = [place for place, array in enumerate(arrays) if array is not None]
+    attributes["absent"] = sum(1 << place for place, array in enumerate(arrays) if array is None)
+    function = jax.ffi.ffi_call(
+        _registered(kernel),
+        [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results],
+        input_output_aliases={given.index(place): result for place, result in (in_place or {}).items()},
+    )
+    typed = {
+        name: np.float32(value) if isinstance(value, float | np.floating) else np.int64(value)
+        for name, value in attributes.items()
+    }
+    return list(function(*(array for array in arrays if array is not None), **typed))
+
+
+def library() -> ctypes.CDLL:
+    """Built on first use, unless it came with a wheel. Raises UnavailableError."""
+    return _loaded()[0]
+
+
+def instructions() -> Instructions:
+    return _loaded()[1]
+
+
+def threads() -> int:
+    return _loaded()[2]
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(os.environ.get("JAXSERVE_NATIVE_CACHE") or Path(home, "jaxserve", "native"))
+
+
+@functools.cache
+def _registered(kernel: str) -> str:
+    name = f"native_{kernel}"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library()[f"kernel_{kernel}"]), platform="cpu")
+    return name
+
+
+@functools.cache
+def _loaded() -> tuple[ctypes.CDLL, Instructions, int]:
+    problems, count = [], thread_count()
+    for each in instruction_sets():  # An old compiler lacks the newest.
+        try:
+            loaded = ctypes.CDLL(str(_built(Build(each, sanitize=bool(os.environ.get("JAXSERVE_SANITIZE"))))))
+        except (UnavailableError, OSError) as error:
+            problems.append(str(error))
+        else:
+            loaded.start_threads(count)
+            return loaded, each, count
+    raise UnavailableError(problems[-1])
+
+
+def _built(build: Build) -> Path:
+    folder = cache_folder()
+    for path in (PREBUILT / build.name, folder / build.name):
+        if os.access(path, os.R_OK):
+            return path
+    logger.info("Building the native kernels with %s, once.", compiler()[0])
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        folder = Path(tempfile.mkdtemp(prefix="jaxserve-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return build.into(folder)

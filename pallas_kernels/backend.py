@@ -21,10 +21,10 @@ class Operation(NamedTuple):
 
 
 OPERATIONS = {
-    "attention": Operation("paged_attention", has_mosaic=True),
+    "attention": Operation("paged_attention", has_mosaic=True, has_native=True),
     "moe": Operation("matmul", has_mosaic=True),
     "gated_delta": Operation("gated_delta"),
-    "kv_write": Operation("kv_write"),
+    "kv_write": Operation("kv_write", has_native=True),
     "route": Operation("route"),
     "causal_conv": Operation("causal_conv"),
     "linear": Operation("matmul"),

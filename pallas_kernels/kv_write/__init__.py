@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.kv_write import reference
+from pallas_kernels.kv_write import native, reference
 from pallas_kernels.kv_write.check import WriteCall
 from pallas_kernels.kv_write.heads import Heads
 from pallas_kernels.partial_sums import PartialSums
@@ -47,7 +47,9 @@ def rotate_and_write(
         raise ValueError("an FP8 pool needs the model's dtype, for the queries")
     call = WriteCall(dtype, kv_heads, dim, page_size, heads, 2 * half, None if held == dtype else held, count)
     rest = cos, sin, slots, q_weight, k_weight, scales
-    if call.record(backend) == "xla":
+    if (kernel := call.record(backend)) == "native":
+        return native.rotate_and_write(pool, terms, *rest, heads=heads, dtype=dtype)
+    if kernel == "xla":
         return reference.rotate_and_write(pool, terms.total(), *rest, heads=heads, dtype=dtype)
     from pallas_kernels.kv_write import triton  # Triton is optional, so it is imported on first use.
 

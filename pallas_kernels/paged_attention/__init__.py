@@ -4,7 +4,7 @@ from jax import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import RaggedBatch
-from pallas_kernels.paged_attention import xla
+from pallas_kernels.paged_attention import native, xla
 from pallas_kernels.paged_attention.check import AttentionCall
 from pallas_kernels.pool import CacheScales, scales_count, value_dtype
 
@@ -33,6 +33,8 @@ def paged_attention(
     cache = None if value_dtype(pool) == q.dtype else value_dtype(pool), scales_count(scales, kv_heads)
     call = AttentionCall(q.dtype, heads, kv_heads, dim, page_size, window, scale, length, two_way, *cache)
     kernel = call.record(backend)
+    if kernel == "native":
+        return native.paged_attention(q, pool, page_table, batch, scales, scale=scale, window=window)
     if kernel == "xla":
         return xla.paged_attention(q, pool, page_table, batch, scales, scale=scale, window=window)
     if q.size >= 2**31:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.kernel_backends import TRITON, XLA
+from tests.support.kernel_backends import ON_CPU, TRITON, XLA
 
 
 def pytest_addoption(parser):
@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = first.values()
 
 
-@pytest.fixture(params=[XLA, pytest.param(TRITON, marks=pytest.mark.triton)], ids=lambda backend: backend.name)
+@pytest.fixture(params=[XLA, *ON_CPU, pytest.param(TRITON, marks=pytest.mark.triton)], ids=lambda backend: backend.name)
 def backend(request):
     return request.param
 

@@ -10,7 +10,7 @@ import pytest
 from pallas_kernels import cpu
 from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention import paged_attention, reference, xla_decode
-from tests.support.kernel_backends import every_backend, every_backend_and_case
+from tests.support.kernel_backends import NATIVE, every_backend, every_backend_and_case
 from tests.support.kernel_cases import ATTENTION_CASES, MIXED, TOLERANCE, attention_inputs, sized_for
 
 
@@ -102,6 +102,18 @@ def test_nan_in_one_sequence_reaches_no_other(backend):
     got = attend(inputs._replace(q=jnp.asarray(q), pool=jnp.asarray(pool)), backend)
     assert np.isnan(got[spoiled]).all()
     np.testing.assert_array_equal(got[~spoiled], clean[~spoiled])
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_a_native_result_has_the_same_bits_in_any_chunk(window):
+    """Down to a decode, whose keys are split over the threads."""
+    inputs = attention_inputs([(400, 400)], heads=3, kv_heads=1, dim=40, window=window)
+    whole = attend(inputs, NATIVE, window)
+    for start, end in [(399, 400), (255, 256), (120, 137), (3, 390)]:
+        starts, lengths = np.minimum(inputs.batch.query_starts, end - start), np.minimum(inputs.batch.kv_lengths, end)
+        batch = inputs.batch._replace(query_starts=starts, kv_lengths=lengths)
+        chunk = inputs._replace(q=np.roll(inputs.q, -start, axis=0), batch=batch)
+        np.testing.assert_array_equal(attend(chunk, NATIVE, window), whole[start:end])
 
 
 @every_backend(pytest.mark.slow)

@@ -9,6 +9,8 @@ from pallas_kernels.backend import Backend
 
 ON_GPU = os.environ.get("JAX_PLATFORMS", "").startswith(("cuda", "gpu"))
 XLA, TRITON = Backend("xla"), gpu_backend() if ON_GPU else Backend("interpret")
+NATIVE = Backend("native")
+ON_CPU = [] if ON_GPU else [NATIVE]
 MOSAIC = Checker(TRITON).mosaic
 NEEDS_HOPPER = pytest.mark.skipif(MOSAIC.capability != 90, reason="the Mosaic kernels need Hopper")
 
@@ -16,8 +18,8 @@ NEEDS_HOPPER = pytest.mark.skipif(MOSAIC.capability != 90, reason="the Mosaic ke
 def every_backend(*marks):
     """Parametrizes `backend`, with these marks on Mosaic."""
     triton = pytest.mark.triton
-    params = [XLA, pytest.param(TRITON, marks=triton), pytest.param(MOSAIC, marks=[triton, NEEDS_HOPPER, *marks])]
-    return pytest.mark.parametrize("backend", params, ids=lambda backend: backend.name)
+    for_gpus = [pytest.param(TRITON, marks=triton), pytest.param(MOSAIC, marks=[triton, NEEDS_HOPPER, *marks])]
+    return pytest.mark.parametrize("backend", [XLA, *ON_CPU, *for_gpus], ids=lambda backend: backend.name)
 
 
 def every_backend_and_case(names, *, quick=(), slow=(), long=()):
@@ -30,7 +32,7 @@ def every_backend_and_case(names, *, quick=(), slow=(), long=()):
         speed = [] if name in quick else [pytest.mark.slow if name in slow else pytest.mark.heavy]
         usual = [pytest.mark.slow] * (name in long)
         for backend, marks in [
-            (XLA, usual),
+            *((backend, usual) for backend in (XLA, *ON_CPU)),
             (TRITON, [pytest.mark.triton, *usual]),
             (MOSAIC, [pytest.mark.triton, NEEDS_HOPPER, *speed]),
         ]:

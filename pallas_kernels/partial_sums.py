@@ -43,10 +43,13 @@ class PartialSums:
         return [PartialSums(self.array, self.count, start, width) for start, width in zip(starts, widths, strict=False)]
 
     def total(self) -> Array:
-        """The matrix itself. XLA fuses additions with whatever reads them, which it may not do with a reduction."""
+        """The matrix itself, in float32 if it has several terms.
+
+        XLA fuses additions with whatever reads them, which it may not do with a reduction.
+        """
         tokens, columns = self.shape[0], slice(self.start, self.start + self.width)
         terms = (self.array[term * tokens : (term + 1) * tokens, columns] for term in range(self.count))
-        return functools.reduce(operator.add, terms)
+        return functools.reduce(operator.add, (term.astype(np.float32) for term in terms) if self.count > 1 else terms)
 
     def summed(self) -> "PartialSums":
         """The same matrix as a single term."""

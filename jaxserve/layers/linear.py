@@ -43,17 +43,14 @@ class Linear(Stored):
         """This device's product in float32: for a router or a gate, where rounding would change a decision."""
         return self._product(x, step, jnp.float32)
 
-    def partial(self, x: jax.Array, step: StepContext) -> jax.Array:
-        """This device's product, in the model's type."""
-        if self._fuses(x, step):
-            return self.finished(x, "sums", step)[0].total().astype(self.dtype)
-        return self._product(x, step, self.dtype)
+    def partial(self, x: jax.Array, step: StepContext) -> PartialSums:
+        """This device's product, perhaps not rounded."""
+        return self.finished(x, "sums" if self._fuses(x, step) else "rounded", step)[0]
 
     def sums(self, x: jax.Array, step: StepContext) -> PartialSums:
         """As calling the layer, but perhaps not rounded."""
-        if step.split.cuts(self.inputs):
-            return PartialSums.of(step.split.sum(self.partial(x, step)))
-        return self.finished(x, "sums" if self._fuses(x, step) else "rounded", step)[0]
+        y = self.partial(x, step)
+        return PartialSums.of(step.split.sum(y.total().astype(self.dtype))) if step.split.cuts(self.inputs) else y
 
     def finished(
         self, x: jax.Array, finish: Finish, step: StepContext, side: "Linear | None" = None

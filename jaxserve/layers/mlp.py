@@ -18,16 +18,13 @@ class GatedMLP(nnx.Module):
         self.down = Linear({"down_proj": width}, inner, dtype, bias=bias)
         self.activation = activation
 
-    def __call__(self, x: jax.Array, step: StepContext) -> jax.Array:
+    @jax.named_scope("mlp")
+    def __call__(self, x: jax.Array, step: StepContext) -> PartialSums:
         """[T, D] gives [T, D]."""
-        return step.split.sum(self.partial(x, step))
-
-    def partial(self, x: jax.Array, step: StepContext) -> jax.Array:
-        """This device's term of the result."""
-        return self.beside(None, x, step)[0]
+        return self.down.sums(self.gate_up.finished(x, self.activation, step)[0].total(), step)
 
     @jax.named_scope("mlp")
-    def beside(self, side: Linear | None, x: jax.Array, step: StepContext) -> tuple[jax.Array, list[PartialSums]]:
-        """The same, and the unrounded product of a small layer that reads `x` too, if there is one."""
+    def beside(self, side: Linear | None, x: jax.Array, step: StepContext) -> tuple[PartialSums, list[PartialSums]]:
+        """This device's term of the same, and the unrounded product of a small layer that reads `x` too."""
         hidden, *others = self.gate_up.finished(x, self.activation, step, side)
         return self.down.partial(hidden.total(), step), others

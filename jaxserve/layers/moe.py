@@ -15,6 +15,9 @@ from jaxserve.weights.matrix import Storage, Stored, StoredMatrix
 from jaxserve.weights.split import Axis, Dim
 from jaxserve.weights.weight import EACH_EXPERT, Source
 from pallas_kernels.matmul import Activation, Added, fused_moe
+from pallas_kernels.norm import Branch, Update
+from pallas_kernels.norm.reference import joined
+from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.route import route
 
 
@@ -46,8 +49,8 @@ class Experts(Stored):
         )
 
     @jax.named_scope("experts")
-    def partial(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, step: StepContext) -> jax.Array:
-        """[T, D], with each token's [T, k] experts and their weights, gives this device's [T, D] term in float32."""
+    def partial(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, step: StepContext) -> PartialSums:
+        """[T, D], with each token's [T, k] experts and their weights, gives this device's [T, D] term."""
         split = step.split
         if split.cuts(self.stack):
             held, own = split.width(self.stack), chosen - split.first(self.stack)
@@ -85,7 +88,7 @@ class SparseMLP(nnx.Module):
         self.top_k, self.renormalize = top_k, renormalize
 
     @jax.named_scope("moe")
-    def __call__(self, x: jax.Array, step: StepContext) -> jax.Array:
+    def __call__(self, x: jax.Array, step: StepContext) -> Update:
         """[T, D] gives [T, D]."""
         if self.shared_expert is None:
             shared, gates = None, self.router.finished(x, "sums", step)[0]
@@ -93,7 +96,6 @@ class SparseMLP(nnx.Module):
             shared, (gates,) = self.shared_expert.beside(self.router, x, step)
         logits, *shared_gate = self.router.apart(gates, step)
         chosen, weights = route(logits, self.top_k, renormalize=self.renormalize, backend=step.backend)
-        y = self.experts.partial(x, chosen, weights, step)
-        if shared is not None:
-            y += jax.nn.sigmoid(shared_gate[0].total()) * shared
-        return step.split.sum(y.astype(self.experts.dtype))
+        routed = self.experts.partial(x, chosen, weights, step)
+        y: Update = routed if shared is None else (Branch(routed), Branch(shared, gate=shared_gate[0]))
+        return y if step.split.devices == 1 else step.split.sum(joined(y).astype(self.experts.dtype))

@@ -1,4 +1,6 @@
 import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -7,11 +9,10 @@ from jax.typing import DTypeLike
 
 from jaxserve.layers.cache import StepContext
 from jaxserve.weights.weight import value, vector
-from pallas_kernels.norm import add_norm
+from pallas_kernels.norm import Update, add_norm
 from pallas_kernels.norm.reference import rms
-from pallas_kernels.partial_sums import PartialSums
 
-__all__ = ["NormStyle", "RMSNorm", "StreamNorm", "rms"]
+__all__ = ["NormStyle", "RMSNorm", "Stream", "StreamNorm", "rms"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,28 +30,42 @@ class RMSNorm(nnx.Module):
         return rms(x, self.style.eps) * (value(self.weight) + self.style.offset)
 
 
+class Stream(NamedTuple):
+    """What passes from block to block, with the same shapes throughout."""
+
+    x: jax.Array  # [T, D] float32: the residual stream
+    normed: jax.Array  # [T, D] in the model's type: what the next block reads
+
+
 class StreamNorm(RMSNorm):
     """The norm by which a block reads the residual stream. It adds the previous block's result in the same launch."""
 
-    def __init__(
-        self, width: int, style: NormStyle, dtype: DTypeLike, *, adds: bool = False, norms_update: bool = False
-    ) -> None:
+    def __init__(self, width: int, style: NormStyle, dtype: DTypeLike) -> None:
         super().__init__(width, style)
-        self.dtype, self.adds, self.norms_update = jnp.dtype(dtype), adds, norms_update  # for the start-up check
+        self.dtype = jnp.dtype(dtype)
 
     def read(
-        self, x: jax.Array, step: StepContext, update: PartialSums | None = None, update_norm: RMSNorm | None = None
-    ) -> tuple[jax.Array, jax.Array]:
-        """The [T, D] stream with `update_norm(update)` added, and its norm in the model's type."""
-        assert (update is not None, update_norm is not None) == (self.adds, self.norms_update)
+        self,
+        x: jax.Array,
+        step: StepContext,
+        update: Update | None = None,
+        update_norm: RMSNorm | None = None,
+        scalar: jax.Array | None = None,
+    ) -> Stream:
+        """Of `(x + update_norm(update)) * scalar`."""
+        return Stream(*self.read_with((), x, step, update, update_norm, scalar))
+
+    def read_with(
+        self,
+        others: Sequence[jax.Array],
+        x: jax.Array,
+        step: StepContext,
+        update: Update | None = None,
+        update_norm: RMSNorm | None = None,
+        scalar: jax.Array | None = None,
+    ) -> tuple[jax.Array, ...]:
+        """The same, and then the stream's norm with each of some other weights."""
         assert update_norm is None or update_norm.style == self.style
-        return add_norm(
-            x,
-            update,
-            value(self.weight),
-            None if update_norm is None else value(update_norm.weight),
-            eps=self.style.eps,
-            offset=self.style.offset,
-            dtype=self.dtype,
-            backend=step.backend,
-        )
+        weights = value(self.weight), None if update_norm is None else value(update_norm.weight), scalar, others
+        eps, offset = self.style.eps, self.style.offset
+        return add_norm(x, update, *weights, eps=eps, offset=offset, dtype=self.dtype, backend=step.backend)

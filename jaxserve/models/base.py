@@ -12,7 +12,7 @@ from jaxserve.engine.request import ONLY_TEXT
 from jaxserve.errors import StartupError
 from jaxserve.layers.cache import Cache, StepContext
 from jaxserve.layers.linear import Embedding, Head
-from jaxserve.layers.norm import RMSNorm
+from jaxserve.layers.norm import StreamNorm
 from jaxserve.models.hf_config import HFConfig
 from jaxserve.models.vision.base import Tower
 from jaxserve.weights.packing import Unused
@@ -33,14 +33,20 @@ class ImageInputs(NamedTuple):
 
 
 class Backbone(nnx.Module):
-    def __init__(self, embed_tokens: Embedding, layers: Sequence[nnx.Module], norm: RMSNorm) -> None:
+    def __init__(self, embed_tokens: Embedding, layers: Sequence[Any], norm: StreamNorm) -> None:
         self.embed_tokens, self.layers, self.norm = embed_tokens, nnx.List(layers), norm
+
+    @property
+    def norms(self) -> list[StreamNorm]:
+        """The one before each layer, and then the final one."""
+        return [*(layer.input_layernorm for layer in self.layers), self.norm]
 
 
 class CausalLM(nnx.Module):
     """A module's path, with a weight's `Source`, gives the tensor's name in the checkpoint.
 
-    Each layer is called as `x, cache = layer(x, cache, shared, step)`. Layers that are alike share a program.
+    Each layer is called as `stream, cache = layer(stream, cache, shared, step, following)`. It ends with the norm that
+    follows it, which adds its last result in the same launch. Layers that are alike share a program.
     """
 
     max_positions: int
@@ -79,12 +85,12 @@ class CausalLM(nnx.Module):
     def embed(
         self, tokens: jax.Array, positions: jax.Array, images: ImageInputs | None, step: StepContext
     ) -> tuple[Any, Any]:
-        """[T] ids give the first layer's `x`, and what all layers share."""
+        """[T] ids give the first layer's stream, and what all layers share."""
         raise NotImplementedError
 
-    def final_hidden(self, x: Any) -> jax.Array:
-        """The last layer's `x` gives the [T, D] states that the head reads."""
-        return self.model.norm(x).astype(self.dtype)
+    def final_hidden(self, stream: Any) -> jax.Array:
+        """The last layer's stream gives the [T, D] states that the head reads."""
+        return stream.normed
 
     def logits(self, hidden: jax.Array, backend: Backend) -> jax.Array:
         """[S, D] gives [S, V] in float32."""

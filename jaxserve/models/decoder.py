@@ -13,7 +13,7 @@ from jaxserve.layers.gated_delta import GatedDelta
 from jaxserve.layers.linear import Embedding
 from jaxserve.layers.mlp import GatedMLP
 from jaxserve.layers.moe import SparseMLP
-from jaxserve.layers.norm import NormStyle, RMSNorm, StreamNorm
+from jaxserve.layers.norm import NormStyle, Stream, StreamNorm
 from jaxserve.layers.rotary import Rotary, Rotation
 from jaxserve.models.base import Backbone, CausalLM, ImageInputs, widest_activation
 from jaxserve.models.hf_config import HFConfig
@@ -29,18 +29,18 @@ class DecoderLayer(nnx.Module):
             self.self_attn = mixer
         else:
             self.linear_attn = mixer
-        self.post_attention_layernorm = StreamNorm(width, norm, mixer.out.dtype, adds=True)
+        self.post_attention_layernorm = StreamNorm(width, norm, mixer.out.dtype)
         self.mlp = mlp
 
-    def __call__(self, x: jax.Array, cache: Any, rotation: Rotation, step: StepContext) -> tuple[jax.Array, Any]:
-        """The [T, D] residual stream stays in float32."""
-        x, normed = self.input_layernorm.read(x, step)
+    def __call__(
+        self, stream: Stream, cache: Any, rotation: Rotation, step: StepContext, following: StreamNorm
+    ) -> tuple[Stream, Any]:
         if hasattr(self, "self_attn"):
-            mixed, cache = self.self_attn(normed, cache, rotation, step)
+            mixed, cache = self.self_attn(stream.normed, cache, rotation, step)
         else:
-            mixed, cache = self.linear_attn(normed, cache, step)
-        x, normed = self.post_attention_layernorm.read(x, step, mixed)
-        return x + self.mlp(normed, step), cache
+            mixed, cache = self.linear_attn(stream.normed, cache, step)
+        x, normed = self.post_attention_layernorm.read(stream.x, step, mixed)
+        return following.read(x, step, self.mlp(normed, step)), cache
 
 
 class Decoder(CausalLM):
@@ -59,7 +59,7 @@ class Decoder(CausalLM):
         config.expect("use_bidirectional_attention", False)
         width = config.size("hidden_size")
         layers = [DecoderLayer(width, norm, mixer, mlp) for mixer, mlp in blocks]
-        backbone = Backbone(Embedding(config.size("vocab_size"), width, dtype), layers, RMSNorm(width, norm))
+        backbone = Backbone(Embedding(config.size("vocab_size"), width, dtype), layers, StreamNorm(width, norm, dtype))
         super().__init__(config, backbone, dtype)
         self.rotary = rotary
         self.max_positions = max(config.size("max_position_embeddings"), rotary.reach)
@@ -70,7 +70,14 @@ class Decoder(CausalLM):
 
     def embed(
         self, tokens: jax.Array, positions: jax.Array, images: ImageInputs | None, step: StepContext
+    ) -> tuple[Stream, Rotation]:
+        x, rotation = self.embedded(tokens, positions, images, step)
+        return self.model.norms[0].read(x, step), rotation
+
+    def embedded(
+        self, tokens: jax.Array, positions: jax.Array, images: ImageInputs | None, step: StepContext
     ) -> tuple[jax.Array, Rotation]:
+        """The [T, D] embeddings in float32, and the angles of their positions."""
         x = self.model.embed_tokens.look_up(tokens, step.split)
         if images is None:
             return x, self.rotary.at(positions)

@@ -16,7 +16,7 @@ from jaxserve.layers.cache import PagedCache, StepContext
 from jaxserve.layers.linear import Embedding, Linear
 from jaxserve.layers.mlp import GatedMLP
 from jaxserve.layers.moe import Experts
-from jaxserve.layers.norm import NormStyle, RMSNorm, StreamNorm, rms
+from jaxserve.layers.norm import NormStyle, RMSNorm, StreamNorm
 from jaxserve.layers.rotary import Rotary, Rotation
 from jaxserve.models.base import Backbone, CausalLM, ImageInputs, widest_activation
 from jaxserve.models.hf_config import FULL, SLIDING, HFConfig
@@ -24,11 +24,15 @@ from jaxserve.models.vision.base import Tower
 from jaxserve.models.vision.gemma4 import Gemma4Tower
 from jaxserve.weights.weight import value, vector
 from pallas_kernels.backend import Backend
+from pallas_kernels.norm import Branch, Update
+from pallas_kernels.norm.reference import joined
+from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.route import route
 
 
 class Stream(NamedTuple):
     x: jax.Array  # [T, D] float32
+    normed: jax.Array  # [T, D] in the model's type
     depth: jax.Array  # A value, not an attribute of the layer, so that layers of a kind share one program.
 
 
@@ -43,10 +47,10 @@ class Router(nnx.Module):
         self.scale = vector("scale", width, jnp.float32)
         self.scores = Linear({"proj": count}, width, dtype)
         self.per_expert_scale = vector("per_expert_scale", count, jnp.float32)
-        self.top_k, self.eps = config.size("top_k_experts"), _norm_style(config).eps
+        self.top_k = config.size("top_k_experts")
 
     def __call__(self, x: jax.Array, step: StepContext) -> tuple[jax.Array, jax.Array]:
-        logits = self.scores.unrounded(rms(x, self.eps) * value(self.scale) / math.sqrt(x.shape[1]), step)
+        logits = self.scores.unrounded(x, step) / math.sqrt(x.shape[1])
         chosen, weights = route(logits, self.top_k, renormalize=True, backend=step.backend)
         return chosen, weights * value(self.per_expert_scale)[chosen]
 
@@ -61,7 +65,7 @@ class Layer(nnx.Module):
         self.input_layernorm = StreamNorm(width, style, dtype)
         self.self_attn = Attention(width, _attention_style(config, kind, cache, shares_kv), dtype)
         self.post_attention_layernorm = RMSNorm(width, style)
-        self.pre_feedforward_layernorm = StreamNorm(width, style, dtype, adds=True, norms_update=True)
+        self.pre_feedforward_layernorm = StreamNorm(width, style, dtype)
         self.mlp = GatedMLP(width, hidden, dtype, activation="gelu_tanh")
         self.post_feedforward_layernorm = RMSNorm(width, style)
         self.layer_scalar = vector("layer_scalar", 1, jnp.float32)
@@ -78,29 +82,38 @@ class Layer(nnx.Module):
             self.input_out = Linear({"per_layer_projection": width}, input_width, dtype)
             self.post_per_layer_input_norm = RMSNorm(width, style)
 
-    def __call__(self, stream: Stream, pool: jax.Array, shared: Shared, step: StepContext) -> tuple[Stream, jax.Array]:
-        x, normed = self.input_layernorm.read(stream.x, step)
-        attended, pool = self.self_attn(normed, pool, shared.rotations[self.kind], step)
-        x, normed = self.pre_feedforward_layernorm.read(x, step, attended, self.post_attention_layernorm)
-        fed = self.mlp.partial(normed, step)
-        if self.has_experts:
-            chosen, weights = self.router(x, step)
-            routed = self.experts.partial(self.pre_feedforward_layernorm_2(x), chosen, weights, step)
-            fed, routed = step.split.sum(jnp.stack([fed, routed.astype(fed.dtype)]))
-            fed = self.post_feedforward_layernorm_1(fed) + self.post_feedforward_layernorm_2(routed)
-        else:
-            fed = step.split.sum(fed)
-        x += self.post_feedforward_layernorm(fed)
+    def __call__(
+        self, stream: Stream, pool: jax.Array, shared: Shared, step: StepContext, following: StreamNorm
+    ) -> tuple[Stream, jax.Array]:
+        attended, pool = self.self_attn(stream.normed, pool, shared.rotations[self.kind], step)
+        others = (value(self.router.scale), value(self.pre_feedforward_layernorm_2.weight)) if self.has_experts else ()
+        x, *normed = self.pre_feedforward_layernorm.read_with(
+            others, stream.x, step, attended, self.post_attention_layernorm
+        )
+        update: Update = self._mixture(normed, step) if self.has_experts else self.mlp(normed[0], step)
+        update_norm = self.post_feedforward_layernorm
         if shared.layer_inputs is not None:
+            x += update_norm(joined(update, update_norm.style.eps))
             gated = jax.nn.gelu(self.input_gate.unrounded(x, step)) * shared.layer_inputs[:, stream.depth]
-            x += self.post_per_layer_input_norm(self.input_out(gated, step))
-        return Stream(x * value(self.layer_scalar), stream.depth + 1), pool
+            update, update_norm = self.input_out.sums(gated, step), self.post_per_layer_input_norm
+        return Stream(*following.read(x, step, update, update_norm, value(self.layer_scalar)), stream.depth + 1), pool
+
+    def _mixture(self, normed: list[jax.Array], step: StepContext) -> tuple[Branch, ...]:
+        """The dense MLP, the router and the experts each read a norm of their own."""
+        for_dense, for_router, for_experts = normed
+        fed = self.mlp.beside(None, for_dense, step)[0]
+        routed = self.experts.partial(for_experts, *self.router(for_router, step), step)
+        if step.split.devices > 1:  # One all-reduce takes both.
+            both = jnp.stack([fed.total(), routed.total()]).astype(self.experts.dtype)
+            fed, routed = map(PartialSums.of, step.split.sum(both))
+        first, second = self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2
+        return Branch(fed, value(first.weight)), Branch(routed, value(second.weight))
 
 
 class GemmaBackbone(Backbone):
     def __init__(self, config: HFConfig, layers: list[Layer], dtype: jnp.dtype) -> None:
         vocab, width, style = config.size("vocab_size"), config.size("hidden_size"), _norm_style(config)
-        super().__init__(Embedding(vocab, width, dtype), layers, RMSNorm(width, style))
+        super().__init__(Embedding(vocab, width, dtype), layers, StreamNorm(width, style, dtype))
         self.input_width = _layer_input_width(config)
         if self.input_width:
             config.expect("vocab_size_per_layer_input", vocab)
@@ -158,12 +171,8 @@ class Gemma4(CausalLM):
         if images is not None:
             x, tokens = images.replace_in(x), jnp.where(images.rows < 0, tokens, self.pad_token)
         layer_inputs = self.model.layer_inputs(tokens, x, step) if self.model.input_width else None
-        return Stream(x, jnp.int32(0)), Shared(
-            {kind: rotary.at(positions) for kind, rotary in self.rotaries}, layer_inputs
-        )
-
-    def final_hidden(self, x: Stream) -> jax.Array:
-        return super().final_hidden(x.x)
+        rotations = {kind: rotary.at(positions) for kind, rotary in self.rotaries}
+        return Stream(*self.model.norms[0].read(x, step), jnp.int32(0)), Shared(rotations, layer_inputs)
 
     def logits(self, hidden: jax.Array, backend: Backend) -> jax.Array:
         logits = super().logits(hidden, backend)

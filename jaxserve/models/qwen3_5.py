@@ -16,7 +16,7 @@ from jaxserve.layers.gated_delta import DeltaSizes, GatedDelta
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.mlp import GatedMLP
 from jaxserve.layers.moe import Experts, SparseMLP
-from jaxserve.layers.norm import NormStyle, RMSNorm
+from jaxserve.layers.norm import NormStyle, RMSNorm, StreamNorm
 from jaxserve.layers.rotary import Rotary
 from jaxserve.models.base import CausalLM, ImageInputs
 from jaxserve.models.decoder import Decoder, DecoderLayer, FeedForward, Mixer
@@ -35,7 +35,7 @@ class DraftHead(nnx.Module):
         self.join = Linear({"fc": width}, 2 * width, dtype)
         attention = _mixer(config, "full_attention", style, dtype)
         self.layers = nnx.List([DecoderLayer(width, style, attention, _mlp(config, dtype))])
-        self.norm = RMSNorm(width, style)
+        self.norm = StreamNorm(width, style, dtype)
 
 
 class Qwen35(Decoder):
@@ -66,10 +66,11 @@ class Qwen35(Decoder):
         pool: jax.Array,
         step: StepContext,
     ) -> tuple[jax.Array, jax.Array]:
-        head, (embedded, rotation) = self.mtp, self.embed(tokens, positions, images, step)
+        head, (embedded, rotation) = self.mtp, self.embedded(tokens, positions, images, step)
         both = jnp.concatenate([head.pre_fc_norm_embedding(embedded), head.pre_fc_norm_hidden(hidden)], axis=1)
-        x, pool = head.layers[0](head.join.unrounded(both, step), pool, rotation, step)
-        return head.norm(x).astype(self.dtype), pool
+        stream = head.layers[0].input_layernorm.read(head.join.unrounded(both, step), step)
+        stream, pool = head.layers[0](stream, pool, rotation, step, head.norm)
+        return stream.normed, pool
 
 
 def build(config: HFConfig, dtype: jnp.dtype) -> CausalLM:

@@ -72,7 +72,8 @@ class ForwardPass:
                 pool: Any, weights: Weights, tables: list[jax.Array], activations: Activations
             ) -> tuple[Any, Any]:
                 step = activations.inputs.context(tables, static)
-                x, pool = jax.tree.unflatten(structure, weights)(activations.x, pool, activations.shared, step)
+                loaded, following = jax.tree.unflatten(structure, weights)
+                x, pool = loaded(activations.x, pool, activations.shared, step, following)
                 return pool, x
 
             def arguments(size: int) -> tuple[Any, ...]:
@@ -86,9 +87,10 @@ class ForwardPass:
         self._layers: list[tuple[Program, list[int], int]] = []  # each with the places of its weights and its pool
         place = {id(leaf): at for at, leaf in enumerate(jax.tree.leaves(model))}
         program_of_kind = functools.cache(layer_program)
-        for layer, at in zip(model.model.layers, model.cache_of_layer, strict=True):
-            leaves, layer_structure = jax.tree.flatten(layer)
-            program = program_of_kind(layer_structure, tuple(shapes.weights(layer)), cache.pools[at])
+        for *modules, at in zip(model.model.layers, model.model.norms[1:], model.cache_of_layer, strict=True):
+            leaves, layer_structure = jax.tree.flatten(modules)
+            placeholders = tuple(each for module in modules for each in shapes.weights(module))
+            program = program_of_kind(layer_structure, placeholders, cache.pools[at])
             self._layers.append((program, [place[id(leaf)] for leaf in leaves], at))
 
         def forward_pass(*arguments: Any) -> tuple[CacheState, ForwardOutput]:

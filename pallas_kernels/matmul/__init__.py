@@ -90,7 +90,7 @@ def fused_moe(
     backend: Backend,
     partial: bool = False,
     added: Added | None = None,
-) -> Array:  # [T, D] float32
+) -> PartialSums:  # [T, D]
     """The sum over each token's experts of `weight * down(activation(gate) * up)`. Only chosen experts are read.
 
     Tokens from `live` on are padding: their rows may hold anything, they choose nothing, and their output is
@@ -114,11 +114,11 @@ def fused_moe(
     )
     if (kernel := call.record(backend)) == "xla":
         x = fp8_inputs.as_multiplied(x, len(x), gate_up.layout, backend)
-        return xla.fused_moe(x, *arrays[1:], activation=activation, partial=partial, added=added)
+        return PartialSums.of(xla.fused_moe(x, *arrays[1:], activation=activation, partial=partial, added=added))
     if kernel == "mosaic":
         from pallas_kernels.matmul import mosaic
 
-        return mosaic.fused_moe(*arrays, activation=activation, backend=backend)
+        return PartialSums.of(mosaic.fused_moe(*arrays, activation=activation, backend=backend))
     from pallas_kernels.matmul import triton
 
     return triton.fused_moe(*arrays, activation=activation, backend=backend, partial=partial, added=added)

@@ -160,7 +160,7 @@ class MoeCall(Call):
             added = addition(x.repeat(self.top_k, axis=0), chosen)
             return matmul.fused_moe(
                 x, chosen, *rest, activation=self.activation, partial=self.partial, added=added, backend=backend
-            )
+            ).total()
 
         def run_reference(x: jax.Array, chosen: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
             x = x[:DISTINCT_TOKENS]

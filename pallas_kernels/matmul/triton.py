@@ -78,11 +78,11 @@ def fused_moe(
     backend: Backend,
     partial: bool,
     added: Added | None,
-) -> Array:
+) -> PartialSums:
     """A tile is some pairs of one expert.
 
     One launch takes each tile through gate, up, the activation and the router's weight, and a second through down.
-    Both keep a row for each pair, in the pairs' own order, so no sorted copy is made.
+    Both keep a row for each pair, so no sorted copy is made. Down's rows are a term of the result for each choice.
     """
     (tokens, top_k), pairs, count = experts.shape, experts.size, down.shape[0]
     sort = tokens > UNSORTED_TOKENS
@@ -104,6 +104,7 @@ def fused_moe(
             added.gate_up if added and gated else weights,  # or unread
             out_types=(jax.ShapeDtypeStruct((pairs, outputs // 2 if gated else outputs), x.dtype),),
             grid=(tiles * cdiv(outputs, tile.outputs),),
+            T=tokens,
             K=top_k,
             PADDED_K=next_power_of_two(top_k),
             SORTED=sort,
@@ -116,10 +117,11 @@ def fused_moe(
         )[0]
 
     results = project(hidden := project(x, gate_up, gated=True), down, gated=False)
-    results = (results.astype(jnp.float32) + added.down(hidden) if added else results).reshape(tokens, top_k, -1)
-    if partial:
-        results = jnp.where(experts[:, :, None] < count, results, 0)  # No tile wrote the other rows.
-    return results.sum(1, dtype=jnp.float32)  # XLA can fuse this with what follows.
+    if not (added or partial):
+        return PartialSums.of(results, top_k)
+    terms = results.reshape(top_k, tokens, -1).swapaxes(0, 1).astype(jnp.float32)
+    terms += added.down(hidden).reshape(terms.shape) if added else 0
+    return PartialSums.of(jnp.where(experts[:, :, None] < count, terms, 0).sum(1))  # No tile wrote the other rows.
 
 
 def sort_pairs(experts: Array, live: Array, count: int, tile_tokens: int, backend: Backend) -> tuple[Array, ...]:

@@ -108,7 +108,8 @@ def experts_kernel(
     choices,  # SORTED: the sort's `order`; otherwise each pair's expert [P]
     extents,  # SORTED: the sort's `tiles`; otherwise the count of live tokens [1]
     added,  # [P, OUTPUTS]
-    out,  # GATED: [P, OUTPUTS / 2]; otherwise [P, OUTPUTS]
+    out,  # GATED: [P, OUTPUTS / 2]; otherwise [K * T, OUTPUTS], by choice and then token
+    T: tl.constexpr,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -168,4 +169,4 @@ def experts_kernel(
         hidden = activate(result, GELU) * tl.load(router_weights + pair, mask=live)[:, None]
         store_tile(out, pair, live, column, hidden, OUTPUTS // 2)
     else:
-        store_tile(out, pair, live, output, result, OUTPUTS)
+        store_tile(out, pair % K * T + pair // K, live, output, result, OUTPUTS)

@@ -1,5 +1,7 @@
 """Adds a block's result to the residual stream, and normalises the stream for the next block."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -7,37 +9,54 @@ from jax.typing import DTypeLike
 from pallas_kernels.backend import Backend
 from pallas_kernels.norm import native, reference
 from pallas_kernels.norm.check import NormCall
-from pallas_kernels.partial_sums import PartialSums
+from pallas_kernels.norm.reference import Branch, Update, branches_of
 
-__all__ = ["add_norm"]
+__all__ = ["Branch", "Update", "add_norm"]
 
 
 def add_norm(
     x: Array,  # [T, D] float32
-    update: Array | PartialSums | None,  # [T, D]
+    update: Update | None,  # [T, D], or up to two branches to sum
     weight: Array,  # [D] float32
     update_weight: Array | None = None,  # [D] float32: of a norm that the update goes through first
+    scalar: Array | None = None,  # [1] float32: multiplies the sum
+    others: Sequence[Array] = (),  # [D] float32 each: of up to two more norms of the same stream
     *,
     eps: float,
-    offset: float = 0.0,  # added to both weights
+    offset: float = 0.0,  # added to every weight
     dtype: DTypeLike,
     backend: Backend,
-) -> tuple[Array, Array]:
-    """`x + update` in float32, and the RMS norm of that in `dtype`."""
+) -> tuple[Array, ...]:
+    """`x + update` in float32, and its RMS norm in `dtype` for `weight` and for each of `others`."""
+    branches = branches_of(update)
     if x.ndim != 2 or x.dtype != jnp.float32:
         raise ValueError(f"the stream must be float32 [tokens, width], not {x.dtype} {x.shape}")
-    if update is None and update_weight is not None:
-        raise ValueError("there is a weight for the update's norm, but no update")
-    for array, shape in ((update, x.shape), (weight, x.shape[1:]), (update_weight, x.shape[1:])):
+    if not branches and (update_weight is not None or scalar is not None):
+        raise ValueError("there is a weight for the update's norm or for the sum, but no update")
+    if len(branches) > 2 or len(others) > 2:
+        raise ValueError(f"two branches and two other norms are the most, not {len(branches)} and {len(others)}")
+    shapes = [(scalar, (1,)), *((each, x.shape[1:]) for each in (weight, update_weight, *others))]
+    for array, shape in shapes + [
+        pair for branch in branches for pair in zip(branch, (x.shape, x.shape[1:], (len(x), 1)), strict=True)
+    ]:
         if array is not None and array.shape != shape:
             raise ValueError(f"an array of shape {array.shape} does not fit a stream of shape {x.shape}")
-    terms = None if update is None else PartialSums.of(update)
-    call = NormCall(jnp.dtype(dtype), x.shape[1], eps, offset, update is not None, update_weight is not None)
+    call = NormCall(
+        jnp.dtype(dtype),
+        x.shape[1],
+        eps,
+        offset,
+        adds=bool(branches),
+        norms_update=update_weight is not None,
+        scales=scalar is not None,
+        others=len(others),
+        branches=tuple(branch.steps for branch in update) if isinstance(update, tuple) else (),
+    )
+    arrays = weight, update_weight, scalar, others
     if (kernel := call.record(backend)) == "native":
-        return native.add_norm(x, terms, weight, update_weight, eps=eps, offset=offset, dtype=dtype)
+        return native.add_norm(x, update, *arrays, eps=eps, offset=offset, dtype=dtype)
     if kernel == "xla":
-        total = None if terms is None else terms.total()
-        return reference.add_norm(x, total, weight, update_weight, eps=eps, offset=offset, dtype=dtype)
+        return reference.add_norm(x, update, *arrays, eps=eps, offset=offset, dtype=dtype)
     from pallas_kernels.norm import triton  # Triton is optional, so it is imported on first use.
 
-    return triton.add_norm(x, terms, weight, update_weight, eps=eps, offset=offset, dtype=dtype, backend=backend)
+    return triton.add_norm(x, branches, *arrays, eps=eps, offset=offset, dtype=dtype, backend=backend)

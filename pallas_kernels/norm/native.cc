@@ -12,6 +12,7 @@ KERNEL(add_norm) {
   weight.expect(Type::f32, {width});
   normed.expect(normed.type, {tokens, width});
   if (update_weight) update_weight.expect(Type::f32, {width});
+  const float scalar = call.input(4) ? *call.input(4).expect(Type::f32, {1}).as<float>() : 1.0f;
   require(!update.array || update.rows == tokens, "the update does not fit the stream");
   float* sums = update.array ? call.output(1).expect(Type::f32, {tokens, width}).as<float>() : nullptr;
 
@@ -22,7 +23,7 @@ KERNEL(add_norm) {
       update.read(token, 0, width, total);
       if (update_weight) rms_norm(total, update_weight.as<float>(), offset, eps, width, total);
       for (int64_t i = 0; i < width; i += LANES)
-        store(total + i, load(row + i, width - i) + load(total + i, width - i), width - i);
+        store(total + i, (load(row + i, width - i) + load(total + i, width - i)) * scalar, width - i);
       row = total;
     }
     with_float(normed.type, [&](auto element) {

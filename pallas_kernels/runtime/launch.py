@@ -15,7 +15,7 @@ def launch(
     warps: int,
     stages: int = 1,
     backend: Backend,
-    **constants: int | float | bool,
+    **constants: Any,
 ) -> tuple[jax.Array, ...]:
     """The kernel's parameters are `buffers`, one pointer for each of `out_types`, and then `constants`.
 

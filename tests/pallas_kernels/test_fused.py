@@ -13,7 +13,7 @@ from pallas_kernels.gated_delta import gated_delta
 from pallas_kernels.kv_write import Heads, rotate_and_write
 from pallas_kernels.matmul import Matrix, linear
 from pallas_kernels.matmul.check import BLOCK_FP8
-from pallas_kernels.norm import add_norm
+from pallas_kernels.norm import Branch, add_norm
 from pallas_kernels.paged_attention import RaggedBatch
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.route import route
@@ -47,10 +47,14 @@ def test_the_products_reference_matches_numpy():
 
 
 def test_the_norms_reference_matches_numpy():
-    (x, update, weight, update_weight), _, (added, out) = case("norm", "an update with a norm")
-    expected = x + normed(np.float64(update.total()), 1e-5) * update_weight
+    arrays, _, (added, *outs) = case("norm", "normed branches, a scalar and three norms")
+    x, (first, second), weight, update_weight, scalar, others = arrays
+    update = normed(np.float64(first.terms.total()), 1e-5) * first.weight
+    update += normed(np.float64(second.terms.total()), 1e-5) * second.weight / (1 + np.exp(-second.gate.total()))
+    expected = (x + normed(update, 1e-5) * update_weight) * scalar
     assert relative_error(added, expected) <= TOLERANCE["float32"]
-    assert relative_error(out, normed(expected, 1e-5) * weight) <= TOLERANCE["float16"]
+    for out, each in zip(outs, [weight, *others], strict=True):
+        assert relative_error(out, normed(expected, 1e-5) * each) <= TOLERANCE["float32"]
 
 
 def test_the_rotations_reference_matches_numpy():
@@ -116,6 +120,8 @@ def test_misfits_are_refused():
         (norm, (np.float16(x), None, x[0]), "must be float32"),
         (norm, (x, weight, x[0]), "does not fit"),
         (norm, (x, None, x[0], x[0]), "no update"),
+        (norm, (x, (Branch(PartialSums.of(x), gate=PartialSums.of(x)),), x[0]), "does not fit"),
+        (norm, (x, x, x[0], None, None, [x[0]] * 3), "are the most"),
         (functools.partial(rotate_and_write, heads=Heads(3)), (pool, x, turn, turn, slots), "does not fit"),
         (functools.partial(rotate_and_write, heads=Heads(2)), (pool, x, turn, turn[:1], slots), "sines"),
         (functools.partial(rotate_and_write, heads=Heads(2, eps=1)), (pool, x, turn, turn, slots), "norms' weights"),
@@ -135,10 +141,14 @@ def published_calls(backend, dtype):
     def terms(tokens, width, count):
         return PartialSums.of(array((count * tokens, width), "float32" if count > 1 else dtype), count)
 
-    def norm(tokens, width, count):
+    def norm(tokens, width, count, experts=0):
         stream, weight = array((tokens, width), "float32"), array((width,), "float32")
         function = functools.partial(add_norm, eps=1e-6, dtype=dtype, backend=backend)
-        return function, stream, terms(tokens, width, count), weight, weight
+        if experts:
+            routed = PartialSums.of(array((experts * tokens, width), dtype), experts)
+            branches = Branch(terms(tokens, width, count), weight), Branch(routed, weight)
+            return function, stream, branches, weight, weight, array((1,), "float32")
+        return function, stream, terms(tokens, width, count), weight, weight, None, (weight, weight)
 
     def rotary(tokens, heads, kv_heads, dim, rotated, count):
         pool, turn = array((99, 2, kv_heads, 16, dim), dtype), array((tokens, 1, rotated // 2), "float32")
@@ -147,6 +157,7 @@ def published_calls(backend, dtype):
         return function, pool, projected, turn, turn, array((tokens,), "int32"), weight, weight
 
     yield norm(64, 5376, 8)
+    yield norm(16, 2816, 4, experts=8)
     yield rotary(64, Heads(16, True, "kv", 1e-6, 1), 2, 256, 64, 8)
     yield rotary(8192, Heads(32, False, "k", 1e-6, 0, 1e-6), 4, 512, 512, 1)
     for tokens in (1, 64) if dtype != "float32" else ():

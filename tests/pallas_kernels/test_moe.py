@@ -27,7 +27,8 @@ from tests.support.moe_cases import (
 
 
 def run(backend, inputs, options):
-    return np.asarray(jax.jit(fused_moe, static_argnames=(*options, "backend"))(*inputs, **options, backend=backend))
+    mix = jax.jit(fused_moe, static_argnames=(*options, "backend"))
+    return jax.tree.map(np.asarray, mix(*inputs, **options, backend=backend)).total()
 
 
 def run_reference(inputs, options):

@@ -38,6 +38,7 @@ from pallas_kernels.kv_write.check import WriteCall
 from pallas_kernels.lora.check import LoraCall
 from pallas_kernels.matmul.check import BLOCK_FP8, INT4, NVFP4, LinearCall, MoeCall
 from pallas_kernels.matmul.tiles import FP8
+from pallas_kernels.norm import Branch
 from pallas_kernels.norm.check import NormCall
 from pallas_kernels.paged_attention.check import AttentionCall
 from pallas_kernels.partial_sums import PartialSums
@@ -167,8 +168,9 @@ def side_row_lost(kernel, side, **rest):
     return kernel(side=dataclasses.replace(side, values=side.values.at[-1].set(0)), **rest)
 
 
-def term_lost(kernel, update, **rest):
-    return kernel(update=PartialSums.of(update.array[: update.shape[0]]), **rest)
+def term_lost(kernel, branches, **rest):
+    (terms, *_), *others = branches
+    return kernel(branches=[Branch(PartialSums.of(terms.array[: terms.shape[0]])), *others], **rest)
 
 
 def not_renormalised(kernel, renormalize, **rest):

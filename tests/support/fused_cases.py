@@ -9,7 +9,7 @@ from pallas_kernels.kv_write import Heads, rotate_and_write
 from pallas_kernels.kv_write import reference as write_reference
 from pallas_kernels.matmul import Matrix, linear
 from pallas_kernels.matmul import reference as linear_reference
-from pallas_kernels.norm import add_norm
+from pallas_kernels.norm import Branch, add_norm
 from pallas_kernels.norm import reference as norm_reference
 from pallas_kernels.partial_sums import PartialSums
 from tests.support.kernel_cases import write_inputs
@@ -29,12 +29,22 @@ def linear_inputs(*, tokens, outputs, inputs, finish, side=0, layout=None, dtype
     return (x.astype(dtype), matrix, Matrix(beside.astype(dtype)) if side else None), {"finish": finish}
 
 
-def norm_inputs(*, tokens, width, terms=0, norms_update=False, offset=0.0, dtype="float32"):
+def norm_inputs(
+    *, tokens, width, terms=0, branches=(), norms_update=False, scalar=None, others=0, offset=0.0, dtype="float32"
+):
     rng = np.random.default_rng(0)
     x = np.float32(rng.standard_normal((tokens, width)) * np.geomspace(1e-3, 10, tokens)[:, None])
     update = as_terms(rng, tokens, width, terms, dtype if terms == 1 else "float32") if terms else None
-    weight, update_weight = rng.standard_normal((2, width), np.float32)
-    return (x, update, weight, update_weight if norms_update else None), {"eps": 1e-5, "offset": offset, "dtype": dtype}
+    weight, update_weight, *more = rng.standard_normal((2 + others, width), np.float32)
+
+    def branch(count, steps):
+        own, gate = rng.standard_normal(width, np.float32), as_terms(rng, tokens, 1, 2)
+        terms = as_terms(rng, tokens, width, count, "bfloat16")
+        return Branch(terms, own if "norm" in steps else None, gate if "gate" in steps else None)
+
+    update = tuple(map(branch, (terms, 1), branches)) or update
+    arrays = x, update, weight, update_weight if norms_update else None, scalar, more
+    return arrays, {"eps": 1e-5, "offset": offset, "dtype": dtype}
 
 
 def rotary_inputs(*, heads, rotated, terms=1, **sizes):
@@ -79,6 +89,16 @@ CASES = {
         "nothing to add": {"tokens": 1, "width": 64, "dtype": "bfloat16"},
         "terms": {"tokens": 37, "width": 100, "terms": 3, "offset": 1.0},
         "an update with a norm": {"tokens": 3, "width": 2500, "terms": 1, "norms_update": True, "dtype": "float16"},
+        "a gated branch": {"tokens": 5, "width": 100, "terms": 8, "branches": [(), ("gate",)], "offset": 1.0},
+        "normed branches, a scalar and three norms": {
+            "tokens": 37,
+            "width": 100,
+            "terms": 2,
+            "branches": [("norm",), ("norm", "gate")],
+            "norms_update": True,
+            "scalar": np.float32([0.3]),
+            "others": 2,
+        },
     },
     "rotary": {
         "plain": {"heads": Heads(9), "tokens": 1, "kv_heads": 3, "dim": 64, "rotated": 64, "dtype": "bfloat16"},

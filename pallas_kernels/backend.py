@@ -22,12 +22,12 @@ class Operation(NamedTuple):
 
 OPERATIONS = {
     "attention": Operation("paged_attention", has_mosaic=True, has_native=True),
-    "moe": Operation("matmul", has_mosaic=True),
+    "moe": Operation("matmul", has_mosaic=True, has_native=True),
     "gated_delta": Operation("gated_delta"),
     "kv_write": Operation("kv_write", has_native=True),
-    "route": Operation("route"),
+    "route": Operation("route", has_native=True),
     "causal_conv": Operation("causal_conv"),
-    "linear": Operation("matmul"),
+    "linear": Operation("matmul", has_native=True),
     "norm": Operation("norm", has_native=True),
     "lora": Operation("lora"),
 }

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import fp8_inputs, reference, xla
+from pallas_kernels.matmul import fp8_inputs, native, reference, xla
 from pallas_kernels.matmul.check import LinearCall, MoeCall
 from pallas_kernels.matmul.matrix import Matrix
 from pallas_kernels.matmul.reference import ACTIVATIONS, Activation, Added, Finish, gated
@@ -33,18 +33,22 @@ __all__ = [
 
 
 def matmul(x: Array, matrix: Matrix, dtype: DTypeLike = jnp.float32, *, backend: Backend) -> Array:
-    """[T, I] by [O, I] gives [T, O] in `dtype`. A plain weight is left to XLA's tuned products."""
-    if matrix.layout is None:
+    """[T, I] by [O, I] gives [T, O] in `dtype`. A GPU leaves a plain weight to XLA's tuned products."""
+    is_native = backend.implementation("linear") == "native"
+    if matrix.layout is None and not is_native:
         return xla.matmul(x, matrix).astype(dtype)
-    finish: Finish = "rounded" if len(x) > MAX_TOKENS and dtype == x.dtype else "sums"
+    finish: Finish = "rounded" if (is_native or len(x) > MAX_TOKENS) and dtype == x.dtype else "sums"
     return linear(x, matrix, finish=finish, backend=backend)[0].total().astype(dtype)
 
 
 def is_small(tokens: int, dtype: DTypeLike, backend: Backend) -> bool:
     """Whether `linear` is the better choice for a plain weight too, in such a step.
 
-    Float32 cannot use tensor cores, so a GPU leaves it to XLA. The interpreter takes it, for the exact tests.
+    Float32 cannot use tensor cores, so a GPU leaves it to XLA. The interpreter takes it, for the exact tests. The
+    native kernel takes every step, so that a token's result does not depend on the step's size.
     """
+    if backend.implementation("linear") == "native":
+        return True
     has_kernel = backend.implementation("linear") != "xla" and (jnp.dtype(dtype).itemsize == 2 or backend.interpreted)
     return has_kernel and tokens <= MAX_TOKENS
 
@@ -58,7 +62,8 @@ def linear(
     With "sums" the first result is float32, and may be left unsummed. With "rounded" it is one term in x's dtype. With
     an activation it is [T, O / 2] in x's dtype: `activation(gate) * up`, where the gate's rows come first.
     """
-    if side and (side.layout or len(x) > MAX_TOKENS):
+    is_native = backend.implementation("linear") == "native"
+    if side and (side.layout or len(x) > MAX_TOKENS or is_native):
         return linear(x, matrix, finish=finish, backend=backend) + linear(x, side, finish="sums", backend=backend)
     for each in filter(None, (matrix, side)):
         if x.ndim != 2 or each.shape[1:] != x.shape[1:]:
@@ -69,8 +74,11 @@ def linear(
     if finish in ACTIVATIONS and matrix.shape[0] % 2:
         raise ValueError(f"{matrix.shape[0]} rows do not divide into gate and up")
     beside = side.shape[0] if side else 0
-    call = LinearCall(x.dtype, matrix.shape[0], x.shape[1], matrix.layout, finish, beside, len(x) > MAX_TOKENS)
-    if call.record(backend) == "xla":
+    is_large = len(x) > MAX_TOKENS and not is_native
+    call = LinearCall(x.dtype, matrix.shape[0], x.shape[1], matrix.layout, finish, beside, is_large)
+    if (kernel := call.record(backend)) == "native":
+        return [PartialSums.of(native.product(x, matrix, finish))]
+    if kernel == "xla":
         x = fp8_inputs.as_multiplied(x, len(x), matrix.layout, backend)
         return list(map(PartialSums.of, reference.linear(x, matrix, side, finish=finish, product=xla.matmul)))
     from pallas_kernels.matmul import triton
@@ -115,6 +123,8 @@ def fused_moe(
     if (kernel := call.record(backend)) == "xla":
         x = fp8_inputs.as_multiplied(x, len(x), gate_up.layout, backend)
         return PartialSums.of(xla.fused_moe(x, *arrays[1:], activation=activation, partial=partial, added=added))
+    if kernel == "native":
+        return PartialSums.of(native.fused_moe(*arrays, activation=activation, added=added))
     if kernel == "mosaic":
         from pallas_kernels.matmul import mosaic
 

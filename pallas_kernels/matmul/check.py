@@ -72,13 +72,18 @@ class LinearCall(Call):
 
     def steps(self, backend: Backend, is_gpu: bool) -> tuple[Step, ...]:
         """One for each tile."""
+        if self.kernel(backend) == "native":  # Whole tiles and one token more. Few tokens unpack weights another way.
+            return (Step(17, is_light=True), *[Step(5, is_light=True)] * bool(self.layout))
         if self.is_large:
             return (Step(2048) if is_gpu else Step(128, is_light=True),)
         return (Step(16), Step(MAX_TOKENS)) if is_gpu else (Step(16, is_light=True),)
 
     def sample(self, step: Step, backend: Backend) -> Sample:
+        # On a CPU, further rows are only further tasks, and the reference of a whole head would take gigabytes.
+        outputs = min(self.outputs, 512 + self.outputs % 256) if self.kernel(backend) == "native" else self.outputs
+
         def draw(noise: Noise) -> tuple[Any, ...]:
-            matrix = draw_matrix(noise, (self.outputs, self.inputs), self.layout, self.dtype)
+            matrix = draw_matrix(noise, (outputs, self.inputs), self.layout, self.dtype)
             side = draw_matrix(noise, (self.side, self.inputs), None, self.dtype) if self.side else None
             return repeated(noise(DISTINCT_TOKENS, self.inputs).astype(self.dtype), step.tokens), matrix, side
 

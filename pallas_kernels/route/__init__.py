@@ -5,7 +5,7 @@ from jax import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.partial_sums import PartialSums
-from pallas_kernels.route import reference
+from pallas_kernels.route import native, reference
 from pallas_kernels.route.check import RouteCall
 
 __all__ = ["route"]
@@ -26,7 +26,9 @@ def route(
         raise ValueError(f"router logits must be float32 [tokens, experts], not {logits.dtype} {logits.shape}")
     if not 1 <= top_k <= logits.shape[1]:
         raise ValueError(f"cannot choose {top_k} of {logits.shape[1]} experts")
-    if RouteCall(logits.dtype, logits.shape[1], top_k, renormalize).record(backend) == "xla":
+    if (kernel := RouteCall(logits.dtype, logits.shape[1], top_k, renormalize).record(backend)) == "native":
+        return native.route(PartialSums.of(logits), top_k, renormalize=renormalize)
+    if kernel == "xla":
         return reference.route(PartialSums.of(logits).total(), top_k, renormalize=renormalize)
     from pallas_kernels.route import triton  # Triton is optional, so it is imported on first use.
 

@@ -124,7 +124,7 @@ class Engine:
         return Stats(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
-            cache_usage=max(pool.usage for pool in self.scheduler.pools),
+            cache_usage=self.scheduler.budget.usage,
             preemptions=self.scheduler.preemptions,
             corrupted=self._corrupted,
             compilations=self.runner.compilations,

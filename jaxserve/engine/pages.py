@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from jaxserve.engine.plan import PoolLayout
 
@@ -26,6 +26,7 @@ class LruPool:
         self.empty = list(reversed(range(size)))
         self.idle: collections.OrderedDict[int, None] = collections.OrderedDict()  # the first is the next to go
         self.by_key: dict[bytes, int] = {}
+        self.on_forget: Callable[[int], None] | None = None  # given each place that loses its key
         self._keys: dict[int, bytes] = {}
 
     @property
@@ -57,9 +58,12 @@ class LruPool:
 
     def label(self, place: int, key: bytes) -> None:
         """Of two places with the same contents the newer is kept, since it stays at least as long as its holder."""
+        self.forget(key)
+        self.by_key[key], self._keys[place] = place, key
+
+    def forget(self, key: bytes) -> None:
         if key in self.by_key:
             self._forget(self.by_key[key])
-        self.by_key[key], self._keys[place] = place, key
 
     def forget_all(self) -> None:
         for place in list(self._keys):
@@ -70,6 +74,8 @@ class LruPool:
         if place in self.idle:
             del self.idle[place]
             self.empty.append(place)
+        if self.on_forget:
+            self.on_forget(place)
 
 
 @dataclasses.dataclass(slots=True)
@@ -98,9 +104,12 @@ class PagePool(LruPool):
         """How many more pages `holding` needs to reach `length` tokens."""
         return -(-length // self._page_size) - holding.first - len(holding.pages)
 
+    def take_for(self, holding: Holding) -> int:
+        return self.take()
+
     def extend(self, holding: Holding) -> tuple[int, int]:
         """Adds one page; returns its index in the page table, and the page."""
-        holding.pages.append(self.take())
+        holding.pages.append(self.take_for(holding))
         return holding.first + len(holding.pages) - 1, holding.pages[-1]
 
     def slide(self, holding: Holding, position: int, marks: Iterable[int]) -> None:

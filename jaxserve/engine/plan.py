@@ -52,6 +52,13 @@ class Capacity:
     images: ImageLayout | None = None
     burst: int = 1  # the steps that one launch runs for a request that decodes alone
     adapter_slots: int = 0
+    # Unless 0, a sliding-window page or a recurrent state has no memory of its own, but takes the place of this many
+    # full-attention pages: a block.
+    pages_per_block: int = 0
+
+    @property
+    def blocks(self) -> int:
+        return self.pools[0].num_pages // self.pages_per_block
 
     @property
     def largest_step(self) -> int:
@@ -73,6 +80,15 @@ class Admission(NamedTuple):
     pages: list[tuple[int, list[int]]]  # after a hit, for each pool: an index in the page table, and pages from it
     snapshot: int | None  # which its recurrent state starts from
     adapter_slot: int = NO_ADAPTER
+    block: int | None = None  # for its recurrent state, if states take blocks
+
+
+class Save(NamedTuple):
+    """A slot's recurrent state goes to a snapshot, after the forward pass."""
+
+    slot: int
+    snapshot: int
+    block: int | None  # as in `Admission`
 
 
 class Encoding(NamedTuple):
@@ -95,7 +111,7 @@ class Plan:
     tokens: np.ndarray  # [T] the rows' tokens, joined; ON_DEVICE is the slot's last sampled token, then its drafts
     new_pages: np.ndarray  # [N, 4] pool, slot, index in the slot's page table, page
     to_score: np.ndarray  # [M, 2] an index into `tokens`, and the prompt token that follows it
-    saves: list[tuple[int, int]]  # a slot, and the snapshot that its recurrent state goes to after the forward pass
+    saves: list[Save]
     encodings: list[Encoding]
     image_tokens: list[tuple[int, np.ndarray]]  # for rows with images: an index into `tokens`, and [count, 5] from it
     # Whether every row only decodes, free of constraints, so that nothing comes between `forward` and `sample`.

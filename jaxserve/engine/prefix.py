@@ -10,8 +10,9 @@ import array
 import hashlib
 from typing import NamedTuple
 
-from jaxserve.engine.pages import LruPool, PagePool
-from jaxserve.engine.plan import Capacity
+from jaxserve.engine.blocks import Budget
+from jaxserve.engine.pages import LruPool
+from jaxserve.engine.plan import Capacity, Save
 from jaxserve.engine.sequence import Sequence
 
 
@@ -21,10 +22,11 @@ class Hit(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, capacity: Capacity, pools: list[PagePool]) -> None:
+    def __init__(self, capacity: Capacity, budget: Budget) -> None:
         self.snapshots = None if capacity.snapshots is None else LruPool(capacity.snapshots)
         self._enabled = capacity.caches_prefixes and capacity.snapshots != 0
-        self._pools, self._page_size = pools, capacity.page_size
+        self._pools, self._states, self._page_size = budget.pools, budget.states, capacity.page_size
+        self._saved_in = [pool for pool in (self.snapshots, self._states) if pool]  # A snapshot is in each of these.
         self._two_way = bool(capacity.images and capacity.images.two_way)
         self._awaited: dict[bytes, Sequence] = {}  # by the key of the last page that each prefill will share
 
@@ -46,11 +48,7 @@ class PrefixCache:
             known = end if gaps[0] < end else known
             in_view = (pool.first_visible(end * self._page_size) for pool in self._pools)
             has_pages = all(gap <= first for gap, first in zip(gaps, in_view, strict=True))
-            if (
-                has_pages
-                and (self.snapshots is None or key in self.snapshots.by_key)
-                and self._may_resume(sequence, end)
-            ):
+            if has_pages and all(key in pool.by_key for pool in self._saved_in) and self._may_resume(sequence, end):
                 pages = end
         return Hit(pages, known) if self._awaited.keys().isdisjoint(keys[pages:]) else None
 
@@ -70,9 +68,10 @@ class PrefixCache:
             self._awaited[sequence.promise] = sequence
         if self.snapshots is None or not hit.pages:
             return None
-        snapshot = self.snapshots.share(sequence.keys[hit.pages - 1])
-        self.snapshots.drop(snapshot)  # Restoring comes before any saving in a step, so it need not be held.
-        return snapshot
+        key = sequence.keys[hit.pages - 1]
+        for saved in self._saved_in:  # Restoring comes before any writing in a step, so it need not be held.
+            saved.drop(saved.share(key))
+        return self.snapshots.by_key[key]
 
     def next_stop(self, sequence: Sequence) -> int | None:
         """The length at which a chunk must end, for its recurrent state to be saved."""
@@ -80,17 +79,17 @@ class PrefixCache:
             return None
         return next((mark for mark in sequence.marks if mark > sequence.computed), None)
 
-    def save(self, sequences: list[Sequence]) -> list[tuple[int, int]]:
-        """For those that this step takes to a stop: each one's slot, and the snapshot that it goes to."""
+    def save(self, sequences: list[Sequence]) -> list[Save]:
+        """For those that this step takes to a stop. None is saved while the running requests hold every block."""
         saves = []
-        for sequence in sequences:
-            assert self.snapshots is not None
+        for sequence in sequences if all(pool.available for pool in self._saved_in) else ():
             assert sequence.slot is not None
-            key = sequence.keys[sequence.computed // self._page_size - 1]
-            snapshot = self.snapshots.take()
-            self.snapshots.label(snapshot, key)
-            self.snapshots.drop(snapshot)
-            saves.append((sequence.slot, snapshot))
+            key, places = sequence.keys[sequence.computed // self._page_size - 1], []
+            for pool in self._saved_in:
+                places.append(pool.take())
+                pool.label(places[-1], key)
+                pool.drop(places[-1])
+            saves.append(Save(sequence.slot, places[0], places[1] if self._states else None))
         return saves
 
     def publish(self, sequences: list[Sequence]) -> None:
@@ -117,9 +116,8 @@ class PrefixCache:
             del self._awaited[sequence.promise]
 
     def clear(self) -> None:
-        for pool in (*self._pools, self.snapshots):
-            if pool:
-                pool.forget_all()
+        for pool in (*self._pools, *self._saved_in):
+            pool.forget_all()
 
     def _may_resume(self, sequence: Sequence, pages: int) -> bool:
         return not (self._two_way and sequence.image_across(pages * self._page_size))

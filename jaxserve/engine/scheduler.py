@@ -9,6 +9,8 @@ import operator
 import time
 
 from jaxserve.engine.adapters import AdapterSlots
+from jaxserve.engine.blocks import Budget
+from jaxserve.engine.forecast import Forecast
 from jaxserve.engine.images import ImageCache
 from jaxserve.engine.pages import PagePool, pages_at_peak
 from jaxserve.engine.plan import ON_DEVICE, Admission, Capacity
@@ -22,8 +24,10 @@ _rank = operator.attrgetter("rank")
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.pools = [PagePool(layout, capacity.page_size) for layout in capacity.pools]
-        self.prefixes = PrefixCache(capacity, self.pools)
+        self.budget = Budget(capacity)
+        self.pools = self.budget.pools
+        self.prefixes = PrefixCache(capacity, self.budget)
+        self.forecast = Forecast(capacity, self.budget)
         self.images = ImageCache(capacity.images) if capacity.images else None
         self.adapters = AdapterSlots(capacity.adapter_slots)
         self.free_slots = list(reversed(range(capacity.max_num_seqs)))
@@ -40,6 +44,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self._pausing.discard(sequence)
         self.adapters.leave(sequence)
+        if sequence.finished:
+            self.forecast.learn(sequence)
         if sequence in self.paused:
             self.paused.remove(sequence)
         elif sequence.slot is None:
@@ -70,6 +76,7 @@ class Scheduler:
         if self.images:
             self.images.begin_step()
         self.adapters.begin_step()
+        self.forecast.begin_step()
         self._continue_running(step)
         # A request preempted just now may have a token in flight, which it must see before it starts again.
         if self.preemptions == preemptions:
@@ -104,14 +111,16 @@ class Scheduler:
         at = 0  # Those passed over have first claim on the slots, which also keeps a long queue from being searched.
         while at < min(len(self.waiting), len(self.free_slots)) and step.budget:
             sequence = self.waiting[at]
-            if not self._has_pages(sequence):  # It lacked them before, and searching a long prompt takes milliseconds.
-                break
+            if sequence.pages_wanted and self.running and not self._has_room(sequence):
+                break  # It lacked room before, and searching a long prompt takes milliseconds.
             if not self.adapters.has_room(sequence) or (hit := self.prefixes.find(sequence)) is None:
                 at += 1
                 continue
-            sequence.pages_wanted = [self._pages_to_finish_prefill(sequence, hit, pool) for pool in self.pools]
-            if not self._has_pages(sequence):
-                break
+            self._want(sequence, hit)
+            if not self._has_room(sequence):
+                if self.running:
+                    break
+                self._want(sequence, hit := Hit())  # Its cached pages lie in so many blocks that too few are left.
             start = hit.pages * self.capacity.page_size
             if not (count := self._fit_images(sequence, start, min(len(sequence.tokens) - start, step.budget), step)):
                 break
@@ -119,6 +128,7 @@ class Scheduler:
             count = min(self._next_chunk(sequence), count)
             self._give_pages(sequence, count, step)
             self._add_chunk(sequence, count, start, step)
+            self.forecast.add(sequence)
 
     def _next_chunk(self, sequence: Sequence) -> int:
         return (self.prefixes.next_stop(sequence) or len(sequence.tokens)) - sequence.computed
@@ -145,16 +155,18 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, count: int, step: Step) -> bool:
         """Gives pages for `count` more tokens, preempting the last requests. False if that took `sequence` itself."""
         reach = self._reach(sequence.computed + count)
+        wanted = []
         for pool, holding in zip(self.pools, sequence.holdings, strict=True):
             pool.slide(holding, sequence.settled, sequence.marks)
-            while pool.lacks(holding, reach) > pool.available:
-                victim = self.running[-1]
-                self._evict(victim)
-                self.add(victim)
-                self.preemptions += 1
-                victim.preemptions += 1
-                if victim is sequence:
-                    return False
+            wanted.append(max(pool.lacks(holding, reach), 0))
+        while not self.budget.fits(wanted):
+            victim = self.running[-1]
+            self._evict(victim)
+            self.add(victim)
+            self.preemptions += 1
+            victim.preemptions += 1
+            if victim is sequence:
+                return False
         self._give_pages(sequence, count, step)
         if sequence.decoding:  # A chunk leaves `paged` alone, so that the window slides in the step after it.
             sequence.paged = reach + -reach % self.capacity.page_size - self.capacity.lookahead
@@ -163,12 +175,18 @@ class Scheduler:
     def _give_pages(self, sequence: Sequence, count: int, step: Step) -> None:
         assert sequence.slot is not None
         reach = self._reach(sequence.computed + count)
-        for number, (pool, holding) in enumerate(zip(self.pools, sequence.holdings, strict=True)):
+        for number in reversed(range(len(self.pools))):  # Whole blocks first: full attention can make do with gaps.
+            pool, holding = self.pools[number], sequence.holdings[number]
             for _ in range(pool.lacks(holding, reach)):
                 step.new_pages.append((number, sequence.slot, *pool.extend(holding)))
 
-    def _has_pages(self, sequence: Sequence) -> bool:
-        return all(wanted <= pool.available for wanted, pool in zip(sequence.pages_wanted, self.pools, strict=False))
+    def _has_room(self, sequence: Sequence) -> bool:
+        return self.budget.fits(sequence.pages_wanted) and self.forecast.admits(sequence, self.running)
+
+    def _want(self, sequence: Sequence, hit: Hit) -> None:
+        pages = [self._pages_to_finish_prefill(sequence, hit, pool) for pool in self.pools]
+        sequence.pages_wanted = self.budget.to_start(pages, sequence.keys[: hit.pages])
+        sequence.borrowed = -(-self._reach(len(sequence.tokens)) // self.capacity.page_size) - pages[0]
 
     def _pages_to_finish_prefill(self, sequence: Sequence, hit: Hit, pool: PagePool) -> int:
         """Starting a prompt that has no room to end would only get it preempted, over and over."""
@@ -186,6 +204,7 @@ class Scheduler:
         bisect.insort(self.running, sequence, key=_rank)
         sequence.slot, sequence.pages_wanted = self.free_slots.pop(), []
         snapshot = self.prefixes.attach(sequence, hit)
+        sequence.block = self.budget.states.take() if self.budget.states else None
         if sequence.first_admission is None:
             sequence.first_admission = sequence.computed, time.monotonic() - sequence.arrived
             self.prefix_queries += sequence.prompt_length * self.capacity.caches_prefixes
@@ -193,9 +212,8 @@ class Scheduler:
         prompt, output = sequence.tokens[: sequence.prompt_length], sequence.tokens[sequence.prompt_length :]
         pages = [(holding.first, list(holding.pages)) for holding in sequence.holdings] if hit.pages else []
         adapter_slot = self.adapters.hold(sequence, step.adapter_loads)
-        step.admissions.append(
-            Admission(sequence.slot, sequence.sampling, sequence.seed, prompt, output, pages, snapshot, adapter_slot)
-        )
+        admission = Admission(sequence.slot, sequence.sampling, sequence.seed, prompt, output, pages, snapshot)
+        step.admissions.append(admission._replace(adapter_slot=adapter_slot, block=sequence.block))
 
     def _evict(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
@@ -207,7 +225,9 @@ class Scheduler:
             self.images.release(sequence)
         for pool, holding in zip(self.pools, sequence.holdings, strict=True):
             pool.release(holding)
-        sequence.slot, sequence.decoding, sequence.paged = None, False, 0
+        if self.budget.states and sequence.block is not None:
+            self.budget.states.drop(sequence.block)
+        sequence.slot, sequence.block, sequence.decoding, sequence.paged = None, None, False, 0
 
     def _add_chunk(self, sequence: Sequence, count: int, start: int, step: Step) -> None:
         if sequence.computed + count == self.prefixes.next_stop(sequence):

@@ -35,8 +35,10 @@ class Sequence:
     first_admission: tuple[int, float] | None = None  # the tokens found in the cache, and the seconds queued
 
     slot: int | None = None
+    block: int | None = None  # as in `Admission`
+    borrowed: int = 0  # the pages of its prefix hit that other requests held too
     paged: int = 0  # `computed` may grow to this with no more pages
-    pages_wanted: list[int] = field(default_factory=list)  # of each pool, when it was last turned away
+    pages_wanted: list[int] = field(default_factory=list)  # of the `Budget`, when it was last turned away
     computed: int = 0  # tokens that are in the cache once the steps in flight have run, if every draft is accepted
     in_flight: int = 0  # how many of those steps sample for it
     unverified: int = 0  # the drafts in them

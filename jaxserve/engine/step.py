@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from jaxserve.engine.plan import ON_DEVICE, Admission, Encoding, Plan
+from jaxserve.engine.plan import ON_DEVICE, Admission, Encoding, Plan, Save
 from jaxserve.engine.request import Adapter
 from jaxserve.engine.sequence import Sequence
 
@@ -74,7 +74,7 @@ class Step:
         sequence.in_flight += repeats
         sequence.unverified += (count - 1) * repeats
 
-    def finish(self, saves: list[tuple[int, int]]) -> "Step":
+    def finish(self, saves: list[Save]) -> "Step":
         slots, starts, counts, drafts, next_tokens = np.array(self._columns, np.int32).reshape(-1, 5).T
         self.plan = Plan(
             admissions=self.admissions,

@@ -94,7 +94,7 @@ class DeviceRunner:
                 self._decoded = self._decode(decode, rows, programs.joined.tokens(rows), plan)
                 return
         self._forwarded = self._forward(programs.step_size(len(plan.tokens)), plan)
-        for slot, snapshot in plan.saves:
+        for slot, snapshot, _ in plan.saves:
             self._copy_state(slot, self._capacity.max_num_seqs + snapshot)
 
     def sample(self, plan: Plan, constraints: Mapping[int, Constraint]) -> Callable[[], Result]:

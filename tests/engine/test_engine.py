@@ -1,10 +1,13 @@
 """The engine against a runner whose caches hold token ids, so that a wrong page or state changes the reply."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxserve.engine import forecast
 from jaxserve.engine.plan import ON_DEVICE, ImageLayout
 from jaxserve.engine.request import Image, Request, Sampling
 from tests.support.engines import check_accounts, run
@@ -46,15 +49,22 @@ def arrivals(draw):
     slots=st.integers(1, 6),
     budget=st.integers(1, 24),
     spare_pages=st.integers(0, 6),
-    windows=st.sampled_from([(None,), (None, 5), (8,), (None, 1)]),
+    windows=st.sampled_from([(None,), (None,), (None, 5), (8,), (None, 1)]),
     caches_prefixes=st.sampled_from([True, True, False]),
     snapshots=st.sampled_from([None, None, 1, 4]),
     drafts=st.sampled_from([0, 1, 3]),
+    pages_per_block=st.sampled_from([0, 1, 3, 5]),
+    looks_ahead=st.booleans(),
     burst=st.sampled_from([1, 2, 4]),
     images=st.none() | st.builds(ImageLayout, st.just(9), st.sampled_from([9, 12, 40]), st.booleans()),
     pauses=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 12), st.integers(0, 3)), max_size=8),
 )
-def test_any_traffic_gives_each_request_its_solo_reply_and_loses_no_page(traffic, pauses, **limits):
+def test_any_traffic_gives_each_request_its_solo_reply_and_loses_no_page(traffic, pauses, looks_ahead, **limits):
+    with mock.patch.object(forecast, "_SHORT", 0 if looks_ahead else LONGEST):
+        check_traffic(traffic, pauses, **limits)
+
+
+def check_traffic(traffic, pauses, **limits):
     engine = make_engine(**limits, lookahead=max(limits["drafts"] - 1, 0) * (limits["windows"] == (None,)))
     requests = [
         Request(number, *fields[: None if limits["images"] else -1]) for number, (_, fields, _) in enumerate(traffic)

@@ -55,14 +55,32 @@ def check_accounts(scheduler):
     """Every slot, page and snapshot is held by just those who count, or else is idle or empty."""
     slots = scheduler.free_slots + [sequence.slot for sequence in scheduler.running]
     assert sorted(slots) == list(range(scheduler.capacity.max_num_seqs))
-    holdings = [
-        (pool, [page for sequence in scheduler.running for page in sequence.holdings[number].pages])
+    held = {
+        pool: [page for sequence in scheduler.running for page in sequence.holdings[number].pages]
         for number, pool in enumerate(scheduler.pools)
-    ]
-    for pool, held in holdings + [(scheduler.prefixes.snapshots, [])] * bool(scheduler.capacity.snapshots):
-        assert {place: count for place, count in enumerate(pool.holders) if count} == collections.Counter(held)
-        assert sorted([*set(held), *pool.idle, *pool.empty]) == list(range(len(pool.holders)))
-        assert set(pool.idle) <= set(pool.by_key.values()) <= {*held, *pool.idle}
+    }
+    if scheduler.capacity.snapshots:
+        held[scheduler.prefixes.snapshots] = []
+    if scheduler.budget.states:
+        held[scheduler.budget.states] = [sequence.block for sequence in scheduler.running]
+    if scheduler.capacity.pages_per_block:
+        carved = scheduler.pools[0]
+        held[carved.blocks] += check_carved(carved, held.pop(carved))
+    for pool, places in held.items():
+        assert {place: count for place, count in enumerate(pool.holders) if count} == collections.Counter(places)
+        assert sorted([*set(places), *pool.idle, *pool.empty]) == list(range(len(pool.holders)))
+        assert set(pool.idle) <= set(pool.by_key.values()) <= {*places, *pool.idle}
+
+
+def check_carved(pool, pages):
+    """Gives the blocks that it should hold. In each of its blocks, a page is held or cached, or else is empty."""
+    assert {page: count for page, count in enumerate(pool.holders) if count} == collections.Counter(pages)
+    blocks = {page // pool.per_block for page in pages}
+    assert pool.gaps == len(blocks) * pool.per_block - len(set(pages))
+    own = blocks | {block for key, block in pool.blocks.by_key.items() if key.startswith(b"block ")}
+    empty = [page for block in own for page in pool._empty[block]]
+    assert sorted([*{*pages, *pool.by_key.values()}, *empty]) == [page for b in sorted(own) for page in pool._pages(b)]
+    return blocks
 
 
 class ScriptedDrafts:

@@ -49,12 +49,26 @@ class TokenRunner:
         self.pools = [np.full((pool.num_pages, PAGE), -1) for pool in capacity.pools]
         self.tables = np.zeros((len(capacity.pools), capacity.max_num_seqs, LONGEST // PAGE), int)
         self.lengths, self.upcoming, self.seeds, self.states, self.snapshots, self.known = {}, {}, {}, {}, {}, {}
-        self.plans, self.calls = [], []
+        self.plans, self.calls, self.blocks, self.occupants = [], [], {}, {}
         self.embeddings = np.zeros(capacity.images.rows if capacity.images else 0, int)
 
     def write(self, slot, position, token):
         for pool, table in zip(self.pools, self.tables, strict=True):
             pool[table[slot, position // PAGE], position % PAGE] = token
+        if per_block := self.capacity.pages_per_block:  # Each kind destroys what the other had in that block.
+            full, *sliding = self.tables[:, slot, position // PAGE]
+            self.occupants.pop(full // per_block, None)
+            for page in sliding:
+                self.pools[1][full // per_block] = self.pools[0][page * per_block : (page + 1) * per_block] = -2
+
+    def occupy(self, block, occupant):
+        """A slot's or a snapshot's state is written."""
+        if per_block := self.capacity.pages_per_block * (self.capacity.snapshots is not None):
+            self.pools[0][block * per_block : (block + 1) * per_block] = -2
+            self.occupants[block], self.blocks[occupant] = occupant, block
+
+    def check_intact(self, occupant):
+        assert occupant not in self.blocks or self.occupants.get(self.blocks[occupant]) == occupant
 
     def forward(self, plan):
         self.plans.append(plan)
@@ -66,6 +80,8 @@ class TokenRunner:
             slot = admission.slot
             self.seeds[slot], self.known[slot] = admission.seed, [*admission.prompt, *admission.output]
             self.states[slot] = [] if admission.snapshot is None else self.snapshots[admission.snapshot]
+            self.check_intact(("snapshot", admission.snapshot))
+            self.occupy(admission.block, slot)
             for table, (first, pages) in zip(self.tables, admission.pages, strict=False):
                 table[slot, first : first + len(pages)] = pages
         for pool, slot, entry, page in plan.new_pages:
@@ -78,7 +94,9 @@ class TokenRunner:
                 self.positions.append(position)
                 self.write(slot, position, token)
             self.lengths[slot], self.states[slot] = start + count, self.states[slot] + row[: count - drafts]
-        self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.saves}
+        for slot, snapshot, block in plan.saves:
+            self.snapshots[snapshot] = self.states[slot]
+            self.occupy(block, ("snapshot", snapshot))
 
     def with_images(self, plan):
         for image, rows in plan.encodings:
@@ -126,6 +144,7 @@ class TokenRunner:
         return Result(tokens, 0 * tokens, accepted, drafts if self.width > 1 else None, None, scores)
 
     def views(self, slot):
+        self.check_intact(slot)
         paged = [
             pool[table[slot]].reshape(-1)[: self.lengths[slot]][-(layout.window or LONGEST) :].tolist()
             for pool, table, layout in zip(self.pools, self.tables, self.capacity.pools, strict=True)
@@ -143,11 +162,15 @@ class TokenRunner:
         return NO_DRAFT if sum(tokens) % 7 == 0 else tokens[len(self.known[slot]) :]
 
 
-def make_engine(*, slots=4, budget=8, spare_pages=100, windows=(None,), **more):
+def make_engine(*, slots=4, budget=8, spare_pages=100, windows=(None,), pages_per_block=0, **more):
     capacity = Capacity(LONGEST, slots, budget, PAGE, (), **more)
     if 2 * capacity.burst * (capacity.drafts + 1) > budget:  # as the sizing does
         capacity = dataclasses.replace(capacity, burst=1)
     chunk = capacity.largest_step + capacity.drafts
     pools = tuple(PoolLayout(pages_at_peak(LONGEST, window, chunk, PAGE) + spare_pages, window) for window in windows)
     capacity = dataclasses.replace(capacity, pools=pools)
+    if pages_per_block and windows[0] is None and len(windows) + (capacity.snapshots is not None) == 2:
+        blocks = -(-LONGEST // PAGE // pages_per_block) + (pools[1].num_pages if windows[1:] else 1 + spare_pages)
+        pools = PoolLayout(blocks * pages_per_block), *(PoolLayout(blocks, window) for window in windows[1:])
+        capacity = dataclasses.replace(capacity, pools=pools, pages_per_block=pages_per_block)
     return Engine(TokenRunner(capacity), capacity, VOCAB)

@@ -152,7 +152,7 @@ class Engine:
     def _commit(self, rows: list[Row], result: Result) -> list[Update]:
         updates: list[Update] = []
         tokens, faults, accepted = result.tokens.tolist(), result.faults.tolist(), result.accepted.tolist()
-        drafts = None if result.drafts is None else result.drafts.tolist()
+        drafts, width = None if result.drafts is None else result.drafts.tolist(), result.tokens.shape[1]
         for at, row in enumerate(rows):
             sequence = row.sequence
             if sequence.finished:  # It ended while this step was in flight.
@@ -165,7 +165,7 @@ class Engine:
                 sequence.in_flight -= 1
                 if drafts:
                     self._verify(row, accepted[at], drafts[at])
-                update = self._accept(sequence, tokens[at][: accepted[at] + 1], faults[at], result, at * self._width)
+                update = self._accept(sequence, tokens[at][: accepted[at] + 1], faults[at], result, at * width)
             else:
                 continue
             if update.finish_reason:

@@ -52,6 +52,7 @@ class Capacity:
     images: ImageLayout | None = None
     burst: int = 1  # the steps that one launch runs for a request that decodes alone
     adapter_slots: int = 0
+    rungs: tuple[int, ...] = ()  # the sizes that steps are padded to, where a chunk is better cut to one
     # Unless 0, a sliding-window page or a recurrent state has no memory of its own, but takes the place of this many
     # full-attention pages: a block.
     pages_per_block: int = 0
@@ -119,6 +120,7 @@ class Plan:
     repeats: int = 1  # In a burst the one row runs this many times, and the result has a row for each.
     adapter_loads: list[tuple[int, Adapter]] = dataclasses.field(default_factory=list)  # each with its slot
     to_pool: Sequence[tuple[int, int]] = ()  # spans of `tokens`, whose final states are summed
+    proposes: bool = True  # Otherwise a draft model only fills its cache.
 
     @property
     def samples(self) -> np.ndarray:
@@ -143,7 +145,10 @@ class Scores(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A row that samples has one token more than it has accepted drafts. The rest mean nothing."""
+    """A row that samples has one token more than it has accepted drafts. The rest mean nothing.
+
+    Where no row had drafts, `tokens`, `faults` and `scores` may have one entry for each row in place of W.
+    """
 
     tokens: np.ndarray  # [S, W]
     faults: np.ndarray  # [S, W]

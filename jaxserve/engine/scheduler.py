@@ -19,6 +19,7 @@ from jaxserve.engine.sequence import Sequence
 from jaxserve.engine.step import Step
 
 _rank = operator.attrgetter("rank")
+_LEAST_PADDING_TO_CUT = 64  # tokens
 
 
 class Scheduler:
@@ -81,6 +82,7 @@ class Scheduler:
         # A request preempted just now may have a token in flight, which it must see before it starts again.
         if self.preemptions == preemptions:
             self._admit_waiting(step)
+        self._cut_to_rung(step)
         return step.finish(self.prefixes.save(step.at_stops)) if step.rows else None
 
     def _continue_running(self, step: Step) -> None:
@@ -129,6 +131,14 @@ class Scheduler:
             self._give_pages(sequence, count, step)
             self._add_chunk(sequence, count, start, step)
             self.forecast.add(sequence)
+
+    def _cut_to_rung(self, step: Step) -> None:
+        """Where the padding would cost more than the wait for another step."""
+        rungs = self.capacity.rungs
+        if 0 < (above := bisect.bisect_left(rungs, step.size)) < len(rungs):
+            padding = rungs[above] - step.size
+            if padding >= max(_LEAST_PADDING_TO_CUT, rungs[above] // 8):
+                step.cut_to(rungs[above - 1])
 
     def _next_chunk(self, sequence: Sequence) -> int:
         return (self.prefixes.next_stop(sequence) or len(sequence.tokens)) - sequence.computed

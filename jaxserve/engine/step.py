@@ -1,5 +1,7 @@
 """A plan while it is put together, and which request each of its rows is for."""
 
+import itertools
+
 import msgspec
 import numpy as np
 
@@ -15,6 +17,7 @@ class Row(msgspec.Struct):
     scored: range = range(0)  # its entries in `Plan.to_score`
     pooled: int | None = None  # its entry in `Plan.to_pool`
     is_first: bool = False  # whether it begins the prompt, perhaps again after a preemption
+    is_chunk: bool = False
 
 
 class Step:
@@ -29,6 +32,7 @@ class Step:
         self.encodings: list[Encoding] = []
         self.adapter_loads: list[tuple[int, Adapter]] = []
         self.image_tokens: list[tuple[int, np.ndarray]] = []
+        self.proposes = True
         self._columns: list[int] = []  # five for each row
         self._tokens: list[int] = []
         self._to_score: list[tuple[int, int]] = []
@@ -52,7 +56,8 @@ class Step:
         if pool == "mean" or (pool and samples):
             pooled = len(self._to_pool)
             self._to_pool.append((self.size + (0 if pool == "mean" else count - 1), self.size + count))
-        self.rows.append(Row(sequence, samples, 0, range(first_scored, len(self._to_score)), pooled, begin == 0))
+        scored = range(first_scored, len(self._to_score))
+        self.rows.append(Row(sequence, samples, 0, scored, pooled, begin == 0, is_chunk=True))
         self._columns += sequence.slot, start, count, 0, ON_DEVICE if samples else tokens[end]
         self._tokens += tokens[begin:end]
         self._is_steady = False
@@ -74,6 +79,28 @@ class Step:
         sequence.in_flight += repeats
         sequence.unverified += (count - 1) * repeats
 
+    def cut_to(self, size: int) -> None:
+        """Leaves the ends of its last chunks for the next step, if they are of plain text and have enough to give."""
+        plain = list(itertools.takewhile(self._can_cut, reversed(range(len(self.rows)))))
+        if sum(self._columns[5 * at + 2] - 1 for at in plain) < (excess := self.size - size):
+            return
+        end = self.size
+        for at in plain:
+            row, count = self.rows[at], self._columns[5 * at + 2]
+            if cut := min(excess, count - 1):
+                sequence = row.sequence
+                sequence.computed -= cut
+                sequence.in_flight -= row.samples
+                sequence.decoding = row.samples = False
+                self._columns[5 * at + 2], self._columns[5 * at + 4] = count - cut, sequence.tokens[sequence.computed]
+                del self._tokens[end - cut : end]
+                self.at_stops = [each for each in self.at_stops if each is not sequence]
+            end, excess = end - count, excess - cut
+
+    def _can_cut(self, at: int) -> bool:
+        row = self.rows[at]
+        return row.is_chunk and not (row.scored or row.sequence.images or row.sequence.sampling.pool)
+
     def finish(self, saves: list[Save]) -> "Step":
         slots, starts, counts, drafts, next_tokens = np.array(self._columns, np.int32).reshape(-1, 5).T
         self.plan = Plan(
@@ -93,5 +120,6 @@ class Step:
             repeats=self._repeats,
             adapter_loads=self.adapter_loads,
             to_pool=self._to_pool,
+            proposes=self.proposes,
         )
         return self

@@ -17,12 +17,22 @@ from jaxserve.runner.device import Device
 from jaxserve.runner.download import Sampled
 from jaxserve.runner.drafters import choose_drafter, verify
 from jaxserve.runner.forward_pass import GRAPH_OPTIONS, ForwardPass, Weights
-from jaxserve.runner.joined import MOST_ROWS, Joined
+from jaxserve.runner.joined import Joined
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.pooling import PoolingPass
 from jaxserve.runner.program import Linker, Program
 from jaxserve.runner.sampling import Masks, Stages
-from jaxserve.runner.shapes import SCORING_ROWS, ladders, row_capacity
+from jaxserve.runner.shapes import (
+    MOST_JOINED_ROWS,
+    SCORING_ROWS,
+    Narrow,
+    SamplingSize,
+    StepSize,
+    StepSizes,
+    ladders,
+    row_capacity,
+    tokens_in,
+)
 from jaxserve.runner.state import DeviceState, remember
 from jaxserve.runner.tower_pass import TowerPass
 from jaxserve.runner.upload import ROW_WIDTH, RowTable
@@ -40,10 +50,13 @@ class Catalog:
         self.shapes, self.weights, self._structure = shapes, shapes.weights(model), jax.tree.structure(model)
         self._hidden_size, self._dtype = model.hidden_size, model.dtype
         self._options = None if device.is_gpu else compiler_options(model.dtype)  # for those with matrix products
-        self.token_ladder, self.row_ladder = ladders(capacity, model, device.is_gpu)
+        tokens, self.row_ladder = ladders(capacity, model, device.is_gpu)
+        always_proposes = not drafter or drafter.is_free
+        self.sizes = StepSizes(capacity, tokens, joins_programs=device.joins_programs, always_proposes=always_proposes)
+        self.token_ladder = self.sizes.tokens
         static = StaticArgs(capacity, device.backend, model.split)
         one_program, self._capacity, self.vocab_size = device.joins_programs, capacity, model.vocab_size
-        self.forward = ForwardPass(model, static, self.token_ladder.sizes, shapes, one_program=one_program)
+        self.forward = ForwardPass(model, static, self.sizes.forward, shapes, one_program=one_program)
         embeddings = self.forward.cache.tables.embeddings
         self.tower = TowerPass(tower, static, embeddings, shapes, self._options) if tower else None
         sampler = sampling.SamplerState.placeholders(capacity, model.vocab_size, shapes)
@@ -74,17 +87,19 @@ class Catalog:
         for program in (*self.forward.programs, self.propose, *tower):
             for size in {*program.sizes[:1], *program.sizes[-1:]}:
                 program.trace(size)
-        for size in {self.row_ladder.sizes[0], max(self.head.sizes)}:
+        for size in {self.row_ladder.sizes[0], self.head.sizes[-1]}:
             self.head.trace(size)
 
-    def step_size(self, tokens: int) -> int:
-        ladder = self.token_ladder
-        return ladder.fit(tokens) if tokens <= ladder.sizes[-1] else self._capacity.largest_step
+    def sampling_size(self, rows: int, *, has_drafts: bool) -> SamplingSize:
+        return Narrow(rows) if self._capacity.drafts and not has_drafts else rows
+
+    def entries(self, size: SamplingSize) -> int:
+        return size.rows if isinstance(size, Narrow) else size * (self._capacity.drafts + 1)
 
     def sample(
         self,
         link: Linker,
-        size: int,
+        size: SamplingSize,
         stages: Stages,
         masks: Masks,
         state: sampling.SamplerState,
@@ -114,40 +129,63 @@ class Catalog:
         return state, Sampled(chosen, link(self.score, size)(reported, tokens) if stages.score else None)
 
     def draft(
-        self, link: Linker, state: DeviceState, weights: Weights, forwarded: ForwardOutput
+        self,
+        link: Linker,
+        size: StepSize,
+        state: DeviceState,
+        weights: Weights,
+        forwarded: ForwardOutput,
+        *,
+        proposes: bool,
     ) -> tuple[DeviceState, jax.Array | None]:
         if forwarded.inputs is None:
             return state, None
-        return link(self.propose, len(forwarded.hidden))(state, weights, forwarded.hidden, forwarded.inputs)
+        return link(self.propose if proposes or not self.follow.sizes else self.follow, size)(
+            state, weights, forwarded.hidden, forwarded.inputs
+        )
 
     def _hidden(self, count: int) -> Any:
         return self.shapes.array(count, self._hidden_size, dtype=self._dtype)
 
     def _add_sampling(self, capacity: Capacity, vocab: int, config: EngineConfig, device: Device) -> None:
-        """Each stage has W entries for each of its `n` rows."""
+        """Each stage has W entries for each row, or one at a `Narrow` size."""
         array, sampler, structure, width = self.shapes.array, self.state.sampler, self._structure, capacity.drafts + 1
-        by_rows = tuple(rows for rows in self.row_ladder.sizes if rows > MOST_ROWS or not device.joins_programs)
-        with_scoring, most_rows = tuple(sorted({*by_rows, SCORING_ROWS})), row_capacity(capacity.max_num_seqs)
+        counts = [rows for rows in self.row_ladder.sizes if rows > MOST_JOINED_ROWS or not device.joins_programs]
+        narrow = tuple(map(Narrow, counts)) if capacity.drafts else ()
+        by_rows, with_scoring = (*narrow, *counts), (*narrow, *sorted({*counts, SCORING_ROWS}))
+        most_rows, entries = row_capacity(capacity.max_num_seqs), self.entries
         bits_per_pass = 4 if device.is_gpu else 1  # A GPU's passes are bound by memory, a CPU's by arithmetic.
 
-        def ints(n: int) -> Any:
-            return array(n * width)
+        def ints(n: SamplingSize) -> Any:
+            return array(entries(n))
 
-        def logits(n: int) -> Any:
-            return array(n * width, vocab, dtype=jnp.float32)
+        def logits(n: SamplingSize) -> Any:
+            return array(entries(n), vocab, dtype=jnp.float32)
 
-        def bits(n: int) -> Any:
-            return array(n * width, -(-vocab // 8), dtype=jnp.uint8)
+        def bits(n: SamplingSize) -> Any:
+            return array(entries(n), -(-vocab // 8), dtype=jnp.uint8)
 
-        def rows(n: int) -> RowTable:
-            return RowTable(array(n * width, ROW_WIDTH))
+        def rows(n: SamplingSize) -> RowTable:
+            return RowTable(array(entries(n), ROW_WIDTH))
 
-        def head(weights: Weights, padded: SamplerInput, size: int) -> tuple[jax.Array, RowTable, jax.Array]:
-            hidden, rows, positions = jax.tree.map(lambda entries: entries[: size * width], padded)
+        def head(weights: Weights, padded: SamplerInput, size: SamplingSize) -> tuple[jax.Array, RowTable, jax.Array]:
+            stride = width if isinstance(size, Narrow) else 1
+            hidden, rows, positions = jax.tree.map(lambda each: each[: entries(size) * stride : stride], padded)
             return jax.tree.unflatten(structure, weights).logits(hidden, device.backend), rows, positions
 
         def pick_for_scoring(hidden: jax.Array, indices: jax.Array) -> jax.Array:
             return jnp.pad(hidden[indices], [(0, most_rows * width - len(indices)), (0, 0)])
+
+        def narrowed(state: sampling.SamplerState, size: SamplingSize) -> sampling.SamplerState:
+            """The stages take a row's entries to be as many as its upcoming tokens."""
+            return state._replace(upcoming=state.upcoming[:, :1]) if isinstance(size, Narrow) else state
+
+        def adjust(logits: jax.Array, rows: RowTable, state: Any, forced: jax.Array, size: SamplingSize) -> jax.Array:
+            return sampling.adjust(logits, rows, narrowed(state, size), forced)
+
+        def choose(state: Any, *arguments: Any, size: SamplingSize) -> Any:
+            after, chosen = sampling.choose(narrowed(state, size), *arguments)
+            return after._replace(upcoming=jax.lax.dynamic_update_slice(state.upcoming, after.upcoming, (0, 0))), chosen
 
         to_sample = SamplerInput(self._hidden(most_rows * width), rows(most_rows), ints(most_rows))
         # The stages do without these options, which would sum a vocabulary less exactly.
@@ -158,7 +196,7 @@ class Catalog:
         uploads = self.shapes.upload(), self.shapes.upload(vocab), self.shapes.upload(vocab, dtype=jnp.float32)
         self.install = Program(sampling.install, (1,), lambda _: (sampler, *uploads), updates=True)
         self.forbid = Program(sampling.forbid, by_rows, lambda n: (logits(n), bits(n)))
-        self.adjust = Program(sampling.adjust, by_rows, lambda n: (logits(n), rows(n), sampler, ints(n)))
+        self.adjust = Program(adjust, by_rows, lambda n: (logits(n), rows(n), sampler, ints(n)), sized=True)
         self.keep_few = Program(sampling.keep_few, by_rows, lambda n: (logits(n), rows(n)))
         self.keep_top_k, self.keep_top_p = (
             Program(functools.partial(stage, bits_per_pass=bits_per_pass), by_rows, lambda n: (logits(n), rows(n)))
@@ -166,7 +204,7 @@ class Catalog:
         )
         self.add_noise = Program(sampling.add_noise, by_rows, lambda n: (logits(n), rows(n), ints(n)))
         self.choose = Program(
-            sampling.choose, by_rows, lambda n: (sampler, logits(n), logits(n), rows(n)), updates=True
+            choose, by_rows, lambda n: (sampler, logits(n), logits(n), rows(n)), updates=True, sized=True
         )
         self._scores_processed = config.logprobs_mode.startswith("processed")
         self.sampled_from = Program(
@@ -196,18 +234,23 @@ class Catalog:
     def _add_drafting(self, drafter: verify.Drafter | None, static: StaticArgs, is_gpu: bool) -> None:
         upload, state, structure = self.shapes.upload, self.state, self._structure
 
-        def propose(state: DeviceState, weights: Weights, hidden: jax.Array, inputs: Inputs) -> Any:
-            assert drafter is not None
-            return verify.propose(jax.tree.unflatten(structure, weights), state, hidden, inputs, drafter, static)
+        def drafting(*, proposes: bool, is_needed: bool) -> Program:
+            def propose(state: DeviceState, weights: Weights, hidden: jax.Array, inputs: Inputs) -> Any:
+                assert drafter is not None
+                model = jax.tree.unflatten(structure, weights)
+                return verify.propose(model, state, hidden, inputs, drafter, static, proposes=proposes)
 
-        self.propose = Program(
-            propose,
-            self.token_ladder.sizes if drafter else (),
-            lambda n: (state, self.weights, self._hidden(n), self.forward.activations(n).inputs),
-            updates=True,
-            options=GRAPH_OPTIONS if is_gpu else self._options,
-            results_in=self.shapes.staging,
-        )
+            return Program(
+                propose,
+                self.sizes.forward if is_needed else (),
+                lambda n: (state, self.weights, self._hidden(tokens_in(n)), self.forward.activations(n).inputs),
+                updates=True,
+                options=GRAPH_OPTIONS if is_gpu else self._options,
+                results_in=self.shapes.staging,
+            )
+
+        self.propose = drafting(proposes=True, is_needed=drafter is not None)
+        self.follow = drafting(proposes=False, is_needed=drafter is not None and not drafter.is_free)
         self.remember = Program(
             remember,
             () if state.history is None else (1,),

@@ -17,6 +17,7 @@ from jaxserve.runner.batch import Activations, ForwardOutput, StaticArgs
 from jaxserve.runner.caches import CacheState, SlotTables
 from jaxserve.runner.placement import Placeholders, small_zeros
 from jaxserve.runner.program import Program
+from jaxserve.runner.shapes import Decoding, StepSize
 from jaxserve.runner.upload import UploadLayout
 from pallas_kernels.cpu import compiler_options
 
@@ -27,6 +28,8 @@ GRAPH_OPTIONS = {
     # By default each collective ends one CUDA graph and begins another.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,COLLECTIVES",
     "xla_gpu_enable_cub_radix_sort": False,  # So would this sort, which XLA picks for some cards and sizes.
+    # It compiles each of XLA's fusions several times over, and those here are little but arithmetic on indices.
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
 }
 
 
@@ -35,35 +38,35 @@ class ForwardPass:
         self,
         model: CausalLM,
         static: StaticArgs,
-        sizes: tuple[int, ...],
+        sizes: tuple[StepSize, ...],
         shapes: Placeholders,
         *,
         one_program: bool,
     ) -> None:
         weights, structure, capacity = shapes.weights(model), jax.tree.structure(model), static.capacity
         self.cache = cache = CacheState.placeholders(model, capacity, static.backend, shapes)
-        each_layout = (UploadLayout.of(size, capacity) for size in (*sizes, capacity.largest_step))
-        layouts, on_cpu = {layout.size: layout for layout in each_layout}, compiler_options(model.dtype)
+        on_cpu = compiler_options(model.dtype)
 
-        def upload(size: int) -> Any:
+        def upload(size: StepSize) -> Any:
             return shapes.upload(UploadLayout.of(size, capacity).size)
 
-        def inputs(size: int) -> tuple[Any, Any]:
+        def inputs(size: StepSize) -> tuple[Any, Any]:
             return shapes.array(capacity.max_num_seqs, capacity.drafts + 1), upload(size)
 
-        @functools.partial(jax.jit, static_argnames="longest")
+        @functools.partial(jax.jit, static_argnames="size")
         def begin(
-            tables: SlotTables, weights: Weights, upcoming: jax.Array, packed: jax.Array, longest: int | None = None
+            tables: SlotTables, weights: Weights, upcoming: jax.Array, packed: jax.Array, size: StepSize
         ) -> tuple[SlotTables, Activations]:
             loaded = jax.tree.unflatten(structure, weights)
-            return batch.begin(loaded, tables, upcoming, packed, layouts[len(packed)], static, longest)
+            longest = size.width if isinstance(size, Decoding) else None
+            return batch.begin(loaded, tables, upcoming, packed, UploadLayout.of(size, capacity), static, longest)
 
         @jax.jit
         def end(weights: Weights, activations: Activations) -> ForwardOutput:
             return batch.end(jax.tree.unflatten(structure, weights), activations, capacity)
 
         @functools.cache
-        def activations(size: int) -> Activations:
+        def activations(size: StepSize) -> Activations:
             return shapes.copied(self._begin.trace(size).out_info[1])
 
         def layer_program(structure: Any, weights: tuple[Any, ...], pool: Any) -> Program:
@@ -76,13 +79,15 @@ class ForwardPass:
                 x, pool = loaded(activations.x, pool, activations.shared, step, following)
                 return pool, x
 
-            def arguments(size: int) -> tuple[Any, ...]:
+            def arguments(size: StepSize) -> tuple[Any, ...]:
                 return pool, list(weights), cache.tables.pages, activations(size)
 
             return Program(layer, sizes, arguments, updates=True, options=on_cpu)
 
         self.activations, self.upload = activations, upload
-        self._begin = Program(begin, sizes, lambda n: (cache.tables, weights, *inputs(n)), updates=True, options=on_cpu)
+        self._begin = Program(
+            begin, sizes, lambda n: (cache.tables, weights, *inputs(n)), updates=True, sized=True, options=on_cpu
+        )
         self._end = Program(end, sizes, lambda n: (weights, activations(n)))
         self._layers: list[tuple[Program, list[int], int]] = []  # each with the places of its weights and its pool
         place = {id(leaf): at for at, leaf in enumerate(jax.tree.leaves(model))}
@@ -93,20 +98,22 @@ class ForwardPass:
             program = program_of_kind(layer_structure, placeholders, cache.pools[at])
             self._layers.append((program, [place[id(leaf)] for leaf in leaves], at))
 
-        def forward_pass(*arguments: Any) -> tuple[CacheState, ForwardOutput]:
-            return self.inlined(*arguments[:-1])
+        def forward_pass(*arguments: Any, size: StepSize) -> tuple[CacheState, ForwardOutput]:
+            return self.inlined(size, *arguments[:-1])
 
-        def whole_arguments(size: int) -> tuple[Any, ...]:
+        def whole_arguments(size: StepSize) -> tuple[Any, ...]:
             return cache, weights, *inputs(size), shapes.copied(self._end.trace(size).out_info)
 
-        whole = Program(forward_pass, sizes, whole_arguments, updates=True, recycles=True, options=GRAPH_OPTIONS)
-        self._results: dict[int, ForwardOutput] = {}  # the last of each size
+        whole = Program(
+            forward_pass, sizes, whole_arguments, updates=True, recycles=True, sized=True, options=GRAPH_OPTIONS
+        )
+        self._results: dict[StepSize, ForwardOutput] = {}  # the last of each size
         self.whole = whole if one_program else None
         parts = dict.fromkeys([self._begin, *(program for program, *_ in self._layers), self._end])
         self.programs = [self.whole] if self.whole else list(parts)
 
     def __call__(
-        self, size: int, cache: CacheState, weights: Weights, upcoming: jax.Array, packed: Any
+        self, size: StepSize, cache: CacheState, weights: Weights, upcoming: jax.Array, packed: Any
     ) -> tuple[CacheState, ForwardOutput]:
         """What it returns is valid until the next call."""
         if not self.whole:
@@ -118,10 +125,9 @@ class ForwardPass:
     def forget_results(self) -> None:
         self._results.clear()
 
-    def inlined(self, *arguments: Any, longest: int | None = None) -> tuple[CacheState, ForwardOutput]:
-        """As a part of a program that is being traced. No row has over `longest` tokens."""
-        begin = functools.partial(self._begin.function, longest=longest)
-        return self._run(lambda program: begin if program is self._begin else program.function, *arguments)
+    def inlined(self, size: StepSize, *arguments: Any) -> tuple[CacheState, ForwardOutput]:
+        """As a part of a program that is being traced."""
+        return self._run(lambda program: program.source(size), *arguments)
 
     def _run(
         self,

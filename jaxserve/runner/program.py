@@ -12,6 +12,8 @@ import psutil
 from jaxserve.logs import progress
 from jaxserve.runner.placement import PINNED
 
+Size = Any  # a count, or one of the tuples in `shapes.py`
+
 
 @dataclasses.dataclass(eq=False)
 class Program:
@@ -22,22 +24,22 @@ class Program:
     """
 
     function: Callable[..., Any]
-    sizes: tuple[int, ...]
-    arguments: Callable[[int], tuple[Any, ...]]  # their placeholders at a size
+    sizes: tuple[Size, ...]
+    arguments: Callable[[Size], tuple[Any, ...]]  # their placeholders at a size
     updates: bool = False
     recycles: bool = False  # The last argument is an earlier result, whose buffers are donated to the new one.
     sized: bool = False  # The function takes `size` as a keyword.
     options: dict[str, Any] | None = None  # for the compiler
     results_in: jax.NamedSharding | None = None  # where whatever else it returns goes, if not to the devices
-    compiled: dict[int, jax.stages.Compiled] = dataclasses.field(default_factory=dict)
+    compiled: dict[Size, jax.stages.Compiled] = dataclasses.field(default_factory=dict)
 
-    def source(self, size: int) -> Callable[..., Any]:
+    def source(self, size: Size) -> Callable[..., Any]:
         """The function at that size, to be called inside another program."""
         if not self.sized:
             return self.function
         return functools.wraps(self.function)(functools.partial(self.function, size=size))
 
-    def trace(self, size: int) -> jax.stages.Traced:
+    def trace(self, size: Size) -> jax.stages.Traced:
         arguments, function = self.arguments(size), self.source(size)
         shardings = jax.tree.map(lambda leaf: leaf.sharding, arguments)
         mesh = jax.tree.leaves(shardings)[0].mesh
@@ -64,24 +66,24 @@ class Program:
         )
         return jitted.trace(*arguments)
 
-    def lower(self, size: int) -> jax.stages.Lowered:
+    def lower(self, size: Size) -> jax.stages.Lowered:
         return self.trace(size).lower()
 
-    def __getitem__(self, size: int) -> jax.stages.Compiled:
+    def __getitem__(self, size: Size) -> jax.stages.Compiled:
         if size not in self.compiled:
             self.compiled[size] = self.lower(size).compile()
         return self.compiled[size]
 
 
 # How a chain of programs is run: each launched by the host, or all as parts of one program that is being traced.
-Linker = Callable[[Program, int], Callable[..., Any]]
+Linker = Callable[[Program, Size], Callable[..., Any]]
 
 
-def launched(program: Program, size: int) -> Callable[..., Any]:
+def launched(program: Program, size: Size) -> Callable[..., Any]:
     return program[size]
 
 
-def inlined(program: Program, size: int) -> Callable[..., Any]:
+def inlined(program: Program, size: Size) -> Callable[..., Any]:
     """With the barrier, XLA cannot compute a result twice and round it in two ways, as fusing it into readers would."""
     return lambda *arguments: jax.lax.optimization_barrier(program.source(size)(*arguments))
 

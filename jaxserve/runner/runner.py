@@ -1,9 +1,11 @@
 """Launches the programs that a plan needs, and holds the state that lives on the device between steps."""
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -19,7 +21,7 @@ from jaxserve.runner.catalog import Catalog
 from jaxserve.runner.download import Download
 from jaxserve.runner.program import Program, launched
 from jaxserve.runner.sampling import Masks, Stages
-from jaxserve.runner.shapes import SCORING_ROWS
+from jaxserve.runner.shapes import SCORING_ROWS, Decoding, Narrow, SamplingSize, StepSize
 from jaxserve.runner.state import DeviceState
 from jaxserve.runner.upload import SETTINGS, UploadLayout, settings_record
 from jaxserve.weights.weight import zeros
@@ -36,9 +38,16 @@ class _CompileCounter:
         self.count += event == "/jax/core/compile/backend_compile_duration"
 
 
+class _Forwarded(NamedTuple):
+    size: StepSize
+    output: ForwardOutput
+
+
 T = TypeVar("T")
 _compiles = _CompileCounter()
 _IDLE = Step(0).finish([]).plan
+_FOLLOWING = dataclasses.replace(_IDLE, proposes=False)
+_EVERY_MASK = {0: Constraint(banned=(0,))}
 
 
 class DeviceRunner:
@@ -54,7 +63,7 @@ class DeviceRunner:
         self._settings = np.zeros(capacity.max_num_seqs, SETTINGS)  # by slot
         self._adapter_slots = np.zeros(capacity.max_num_seqs, np.int32)  # likewise
         self._is_pooled = np.zeros(capacity.max_num_seqs, bool)  # by slot
-        self._forwarded: ForwardOutput | None = None
+        self._forwarded: _Forwarded | None = None
         self._decoded: Download | None = None
         self._uploaded: tuple[bytes, Any] = b"", None
         self._blank_masks: dict[int, Masks] = {}  # by rows
@@ -87,13 +96,12 @@ class DeviceRunner:
             self._admit(admission)
         for encoding in plan.encodings:
             self._encode(encoding)
-        programs, rows = self._programs, self._programs.row_ladder.fit(len(plan.slots))
-        if plan.is_steady and programs.joined:
-            decode = programs.joined.decode_for(plan, rows, Stages.asked_by(self._settings[plan.slots]))
-            if decode:
-                self._decoded = self._decode(decode, rows, programs.joined.tokens(rows), plan)
-                return
-        self._forwarded = self._forward(programs.step_size(len(plan.tokens)), plan)
+        programs = self._programs
+        if programs.joined and (size := programs.sizes.joined_for(plan)):
+            decode = programs.joined.decode_for(Stages.asked_by(self._settings[plan.slots]), plan.repeats)
+            self._decoded = self._decode(decode, size, plan)
+            return
+        self._forwarded = self._forward(programs.sizes.forward_for(plan), plan)
         for slot, snapshot, _ in plan.saves:
             self._copy_state(slot, self._capacity.max_num_seqs + snapshot)
 
@@ -105,10 +113,10 @@ class DeviceRunner:
         assert forwarded is not None
         rows = self._programs.row_ladder.fit(len(plan.slots))
         stages = Stages.asked_by(self._settings[plan.slots[plan.samples]])
-        masks = Masks.of(constraints, rows * self._width, self.vocab_size)
+        sample = functools.partial(self._sample, forwarded, rows, stages, constraints, plan)
         if self._programs.pooling and self._is_pooled[plan.slots].any():
-            return self._pool(forwarded, plan, lambda: self._sample(forwarded, rows, stages, masks, plan.to_score))
-        return self._sample(forwarded, rows, stages, masks, plan.to_score)
+            return self._pool(forwarded.output, plan, sample)
+        return sample()
 
     def warm_up(self) -> None:
         """Runs every program at every size, on steps of nothing but padding, beside the full pools.
@@ -120,39 +128,40 @@ class DeviceRunner:
         hit = [(0, [0])] * len(capacity.pools) * capacity.caches_prefixes
         sampling = Sampling(1, presence_penalty=int(programs.generates))
         admission = Admission(0, sampling, 0, [0], [], hit, 0 if capacity.snapshots else None)
-        ladder, to_score = programs.row_ladder, np.zeros((1, 2), np.int32)
+        ladder, smallest = programs.row_ladder, programs.sizes.forward[0]
+        scoring = dataclasses.replace(_IDLE, to_score=np.zeros((1, 2), np.int32))
+        with_drafts = dataclasses.replace(_IDLE, drafts=np.array([capacity.drafts]))
         for _ in range(2):  # XLA runs a program once before it records the graph.
             programs.adapters.mark_written(0)
             self._load_adapter(0, Adapter(0, "", factors={}))
             self._admit(admission)
             if pooling := programs.pooling:
-                for size, rows in itertools.zip_longest(programs.token_ladder.sizes, ladder.sizes, fillvalue=1):
-                    hidden = self._forward(programs.step_size(size), _IDLE).hidden
+                for size, rows in itertools.zip_longest(programs.token_ladder.sizes, ladder.sizes):
+                    hidden, rows = self._forward(size or smallest, _IDLE).output.hidden, rows or 1
                     self._awaiting(pooling(self._weights, hidden, [(0, 0)] * rows, self._staged), lambda: None)()
             if not programs.generates:
                 continue
-            for size in programs.token_ladder.sizes:
-                self._sample(self._forward(size, _IDLE), ladder.sizes[0], Stages(), Masks(), to_score)()
-            for rows, stages in itertools.product(ladder.sizes, programs.joined.sample):
-                masks = Masks.blank(rows * self._width, self.vocab_size)
-                self._sample(self._forward(programs.step_size(1), _IDLE), rows, stages, masks, _IDLE.to_score)()
+            for size, plan in itertools.product(programs.sizes.forward, (scoring, _FOLLOWING)):
+                self._sample(self._forward(size, _IDLE), ladder.sizes[0], Stages(), {}, plan)()
+            for rows, stages, plan in itertools.product(ladder.sizes, programs.joined.sample, (_IDLE, with_drafts)):
+                self._sample(self._forward(smallest, _IDLE), rows, stages, _EVERY_MASK, plan)()
             for decode in programs.joined.decode.values():
-                for rows in decode.sizes:
-                    self._decoded = self._decode(decode, rows, programs.joined.tokens(rows), _IDLE)
+                for size in decode.sizes:
+                    self._decoded = self._decode(decode, size, _IDLE)
                     self.sample(_IDLE, {})()
         self._compiles_at_start = _compiles.count
 
-    def _decode(self, program: Program, rows: int, size: int, plan: Plan) -> Download:
-        self.state, download = program[rows](self.state, self._weights, self._upload(size, plan))
+    def _decode(self, program: Program, size: Decoding, plan: Plan) -> Download:
+        self.state, download = program[size](self.state, self._weights, self._upload(size, plan))
         return download
 
-    def _forward(self, size: int, plan: Plan) -> ForwardOutput:
+    def _forward(self, size: StepSize, plan: Plan) -> _Forwarded:
         packed, upcoming = self._upload(size, plan), self.state.sampler.upcoming
         cache, forwarded = self._programs.forward(size, self.state.cache, self._weights, upcoming, packed)
         self.state = self.state._replace(cache=cache)
-        return forwarded
+        return _Forwarded(size, forwarded)
 
-    def _upload(self, size: int, plan: Plan) -> Any:
+    def _upload(self, size: StepSize, plan: Plan) -> Any:
         packed = UploadLayout.of(size, self._capacity).pack(plan, self._settings[plan.slots], self._adapter_slots)
         if (content := packed.tobytes()) != self._uploaded[0]:  # Between turns of a page, decode steps are all alike.
             self._uploaded = content, self._staged(packed)[0]
@@ -160,16 +169,20 @@ class DeviceRunner:
         return self._uploaded[1]
 
     def _sample(
-        self, forwarded: ForwardOutput, rows: int, stages: Stages, masks: Masks, to_score: np.ndarray
+        self, forwarded: _Forwarded, rows: int, stages: Stages, constraints: Mapping[int, Constraint], plan: Plan
     ) -> Callable[[], Result]:
-        programs, inputs = self._programs, (self.state.sampler, self._weights, forwarded.to_sample)
+        programs, inputs = self._programs, (self.state.sampler, self._weights, forwarded.output.to_sample)
         if programs.joined and rows in programs.joined.sizes:
-            sampler, sampled = programs.joined.sample_for(stages)[rows](*inputs, self._staged_masks(masks, rows))
+            masks = self._staged_masks(self._masks(constraints, rows), rows)
+            sampler, sampled = programs.joined.sample_for(stages)[rows](*inputs, masks)
         else:
-            sampler, sampled = programs.sample(launched, rows, stages, masks, *inputs)
-        prompt_scores = self._score_prompts(forwarded, to_score)
+            size = programs.sampling_size(rows, has_drafts=bool(plan.drafts.any()))
+            sampler, sampled = programs.sample(launched, size, stages, self._masks(constraints, size), *inputs)
+        prompt_scores = self._score_prompts(forwarded.output, plan.to_score)
         state = self.state._replace(sampler=sampler)
-        self.state, drafts = programs.draft(launched, state, self._weights, forwarded)
+        self.state, drafts = programs.draft(
+            launched, forwarded.size, state, self._weights, forwarded.output, proposes=plan.proposes
+        )
         for array in jax.tree.leaves((sampled, drafts, prompt_scores)):
             array.copy_to_host_async()  # Now, or the copy would queue behind the next forward pass.
 
@@ -213,6 +226,11 @@ class DeviceRunner:
         staged = list(map(self._programs.shapes.stage, arrays))
         self._queued += staged
         return staged
+
+    def _masks(self, constraints: Mapping[int, Constraint], size: SamplingSize) -> Masks:
+        if isinstance(size, Narrow):
+            constraints = {place // self._width: constraint for place, constraint in constraints.items()}
+        return Masks.of(constraints, self._programs.entries(size), self.vocab_size)
 
     def _staged_masks(self, masks: Masks, rows: int) -> Masks:
         if rows not in self._blank_masks:

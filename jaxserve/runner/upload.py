@@ -10,6 +10,7 @@ import numpy as np
 from jaxserve.engine.logits_params import NEUTRAL, PENALTIES
 from jaxserve.engine.plan import IMAGE_COLUMNS, Capacity, Plan
 from jaxserve.engine.request import Sampling
+from jaxserve.runner.shapes import Decoding, StepSize
 
 # One row's sampling settings. Every field is four bytes, so that a record is a row of int32.
 SETTINGS = np.dtype(
@@ -54,10 +55,11 @@ class UploadLayout:
     adapters: int  # rows that name an adapter's slot, at the very end
 
     @classmethod
-    def of(cls, tokens: int, capacity: Capacity) -> "UploadLayout":
-        rows = min(tokens, capacity.max_num_seqs)
+    def of(cls, size: StepSize, capacity: Capacity) -> "UploadLayout":
+        tokens, rows = size[:2] if isinstance(size, Decoding) else (size, min(size, capacity.max_num_seqs))
         pages_begun = rows * (2 if capacity.lookahead else 1)  # beyond those that the step fills
-        written = max(tokens, capacity.burst * (capacity.drafts + 1))
+        uncut = min((rung for rung in capacity.rungs if rung > tokens), default=tokens)  # A cut chunk keeps its pages.
+        written = max(uncut, capacity.burst * (capacity.drafts + 1))
         new_pages = len(capacity.pools) * (written // capacity.page_size + pages_begun)
         return cls(tokens, rows, new_pages, tokens if capacity.images else 0, rows if capacity.adapter_slots else 0)
 

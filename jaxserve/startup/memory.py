@@ -18,7 +18,7 @@ from jaxserve.lora.slots import slot_bytes
 from jaxserve.models.base import CausalLM
 from jaxserve.runner.device import Device
 from jaxserve.runner.drafters import choose_drafter
-from jaxserve.runner.shapes import row_capacity
+from jaxserve.runner.shapes import gpu_rungs, row_capacity
 from jaxserve.runner.tower_pass import most_patches
 from jaxserve.weights.loading import weight_bytes
 from jaxserve.weights.weight import part_bytes
@@ -75,6 +75,7 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
         length, min(seqs, tokens), tokens, page_size, (), config.enable_prefix_caching, None, drafts, lookahead
     )
     limits = dataclasses.replace(limits, adapter_slots=config.max_loras * config.enable_lora)
+    limits = dataclasses.replace(limits, rungs=gpu_rungs(tokens) if device.is_gpu else ())
     has_room = 2 * _BURST * (drafts + 1) <= tokens  # The pools have room for one chunk, and two bursts may be queued.
     if device.bandwidth and has_room and bytes_per_token(model) / device.bandwidth < _QUICK_STEP_SECONDS:
         limits = dataclasses.replace(limits, burst=_BURST)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxserve.engine import forecast
+from jaxserve.engine import forecast, scheduler
 from jaxserve.engine.plan import ON_DEVICE, ImageLayout
 from jaxserve.engine.request import Image, Request, Sampling
 from tests.support.engines import check_accounts, run
@@ -43,6 +43,7 @@ def arrivals(draw):
     )
 
 
+@mock.patch.object(scheduler, "_LEAST_PADDING_TO_CUT", 1)
 @settings(max_examples=300)
 @given(
     traffic=st.lists(arrivals(), min_size=1, max_size=10),
@@ -56,6 +57,7 @@ def arrivals(draw):
     pages_per_block=st.sampled_from([0, 1, 3, 5]),
     looks_ahead=st.booleans(),
     burst=st.sampled_from([1, 2, 4]),
+    rungs=st.sampled_from([(), (2, 5, 12, 64)]),
     images=st.none() | st.builds(ImageLayout, st.just(9), st.sampled_from([9, 12, 40]), st.booleans()),
     pauses=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 12), st.integers(0, 3)), max_size=8),
 )

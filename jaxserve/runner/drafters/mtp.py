@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.config.speculation import Speculation
-from jaxserve.engine.plan import ON_DEVICE
+from jaxserve.engine.plan import NO_DRAFT, ON_DEVICE
 from jaxserve.models.base import CausalLM
 from jaxserve.runner.batch import StaticArgs
 from jaxserve.runner.drafters.verify import Verified, place_rows
@@ -16,13 +16,15 @@ class MtpDrafter:
 
     keeps_history, uses_head = False, True
 
+    is_free = False
+
     def __init__(self, how: Speculation) -> None:
         self.drafts, self.lookahead = how.drafts, how.drafts - 1
 
     def __call__(
         self, model: CausalLM, state: DeviceState, step: Verified, static: StaticArgs
     ) -> tuple[DeviceState, jax.Array]:
-        (inputs, hidden, rejected, following, _), cache = step, state.cache
+        (inputs, hidden, rejected, following, *_), cache = step, state.cache
         (tokens, placed, rows, *_), capacity, tables = inputs, static.capacity, cache.tables.pages
         last = placed.batch.query_starts[1:] - 1 - rejected  # [S] each row's last token that stands
         ends = jnp.where(rows.column("count") > 0, last, len(tokens))
@@ -31,6 +33,9 @@ class MtpDrafter:
             images = images._replace(rows=jnp.roll(images.rows, -1).at[ends].set(-1, mode="drop"))
         context = placed.context(tables, static)
         hidden, pool = model.draft(after, hidden, placed.positions, images, cache.pools[-1], context)
+        if not step.proposes:
+            none = jnp.full((len(last), self.drafts), NO_DRAFT, jnp.int32)
+            return state._replace(cache=cache._replace(pools=[*cache.pools[:-1], pool])), none
         hidden, position = hidden[last], placed.positions[last]
         drafts = [likeliest(model.logits(hidden, static.backend))]
         for ahead in range(1, capacity.drafts):

@@ -14,6 +14,8 @@ from jaxserve.runner.state import DeviceState
 class NgramDrafter:
     lookahead, keeps_history, uses_head = 0, True, False
 
+    is_free = True
+
     def __init__(self, how: Speculation) -> None:
         self.drafts, self._how = how.drafts, how
 

@@ -23,6 +23,7 @@ class Verified(NamedTuple):
     rejected: jax.Array  # [S] how many of each row's last tokens do not stand
     following: jax.Array  # [S] the token after those that stand
     sampled_slots: jax.Array  # [S] each row's slot, or one past the last if it did not sample
+    proposes: bool = True  # Otherwise no draft is wanted, and a drafter need only keep up with the tokens.
 
 
 class Drafter(Protocol):
@@ -33,6 +34,10 @@ class Drafter(Protocol):
     @property
     def lookahead(self) -> int:
         """Positions beyond a row's last that it writes to."""
+
+    @property
+    def is_free(self) -> bool:
+        """Whether proposing costs too little to be worth leaving out."""
 
     @property
     def keeps_history(self) -> bool:
@@ -49,7 +54,14 @@ class Drafter(Protocol):
 
 
 def propose(
-    model: CausalLM, state: DeviceState, hidden: jax.Array, inputs: Inputs, drafter: Drafter, static: StaticArgs
+    model: CausalLM,
+    state: DeviceState,
+    hidden: jax.Array,
+    inputs: Inputs,
+    drafter: Drafter,
+    static: StaticArgs,
+    *,
+    proposes: bool = True,
 ) -> tuple[DeviceState, jax.Array]:
     """Gives each row's drafts [S, W - 1], which it also leaves in the row's slot for the next step."""
     cache, sampler, rows = state.cache, state.sampler, inputs.rows
@@ -60,7 +72,7 @@ def propose(
 
     cache = cache._replace(tables=cache.tables._replace(lengths=cache.tables.lengths.at[slots].add(-rejected)))
     cache = _replay(model, cache, inputs, rejected, static)
-    step = Verified(inputs, hidden, rejected, following, sampled_slots)
+    step = Verified(inputs, hidden, rejected, following, sampled_slots, proposes)
     state, drafts = drafter(model, state._replace(cache=cache), step, static)
     upcoming = sampler.upcoming.at[sampled_slots, 1:].set(drafts, mode="drop")
     return state._replace(sampler=sampler._replace(upcoming=upcoming)), drafts

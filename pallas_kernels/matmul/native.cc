@@ -9,8 +9,9 @@ namespace native {
 namespace {
 
 constexpr int64_t BLOCK = 128;               // the most tokens that a task takes
+constexpr int64_t UNIT = 16;                 // rows
 constexpr int64_t BAND_BYTES = 192 << 10;    // A band is read again for every few tokens, from the second cache.
-constexpr int64_t TASKS_FOR_A_THREAD = 4;    // so that the last one to finish is not waited for long
+constexpr int64_t TASKS_FOR_A_THREAD = 3;    // so that the last one to finish is not waited for long
 
 enum class Activation { none, silu, gelu_tanh };  // in the order of native.py
 
@@ -40,17 +41,19 @@ class Product {
         activation_(Activation(call.integer("activation"))), block_rows_(call.integer("block_rows")) {
     describe(Code(call.integer("code")), call.integer("block_columns"));
     sort(call.input(6), call.input(7));
-    if (!(method_ = tile_method(weights_)) && !(method_ = integer_method(weights_))) method_ = float_method(weights_);
+    if (!(method_ = tile_method(weights_)) && !(method_ = code_method(weights_))) method_ = float_method(weights_);
   }
 
   void run() {
     if (blocks_.empty()) return;
-    const int64_t runs = width_ / run_, wanted = ceil_div(threads() * TASKS_FOR_A_THREAD, runs * blocks_.size());
-    const int64_t most = min(max(min(BAND_BYTES / weights_.row_bytes, run_ / wanted) / 16 * 16, 16), BAND);
-    const int64_t rows = round_up(ceil_div(run_, ceil_div(run_, most)), 16), bands = ceil_div(run_, rows);
-    parallel_for(blocks_.size() * runs * bands, [&](int64_t task) {
-      const int64_t within = task % bands * rows;
-      multiply(task / bands / runs, task / bands % runs * run_ + within, min(rows, run_ - within));
+    // Bands are whole units, and as equal as can be. So are the threads' shares of them.
+    const int64_t runs = width_ / run_, units = ceil_div(run_, UNIT), others = runs * blocks_.size();
+    const int64_t most = max(min(BAND_BYTES / weights_.row_bytes, BAND) / UNIT, 1);
+    const int64_t wanted = max(ceil_div(units, most), ceil_div(threads() * TASKS_FOR_A_THREAD, others));
+    const int64_t bands = min(round_up(wanted, threads() / std::gcd(threads(), others)), units);
+    parallel_for(others * bands, [&](int64_t task) {
+      const int64_t begin = task % bands * units / bands * UNIT, end = (task % bands + 1) * units / bands * UNIT;
+      multiply(task / bands / runs, task / bands % runs * run_ + begin, min(end, run_) - begin);
     });
   }
 
@@ -59,7 +62,7 @@ class Product {
     require(x_.rank == 2 && values_.rank == 3 && out_.rank == 2, "a product's arrays have the wrong ranks");
     const int64_t count = values_.dims[0], rows = values_.dims[1], inputs = x_.dims[1];
     require(x_.size() && rows && block_rows_ > 0 && block_columns > 0, "a product is empty");
-    weights_ = {code, x_.type, rows, inputs, inputs, block_columns, ceil_div(inputs, block_columns)};
+    weights_ = {code, x_.type, rows, inputs, inputs, block_columns, ceil_div(inputs, block_columns), bool(zeros_)};
     if (code == Code::plain) {
       values_.expect(x_.type, {count, rows, inputs});
       with_float(x_.type, [&](auto each) { weights_.row_bytes *= sizeof each; });
@@ -134,7 +137,7 @@ class Product {
     Band band{values(first), rows, nullptr, nullptr, values(next)};
     if (weights_.code == Code::plain) return band;
     static thread_local Scratch scratch;
-    const int64_t groups = weights_.groups, size = rows * groups + SLACK, step = block_rows_ == 1 ? rows : 1;
+    const int64_t groups = weights_.groups, size = (rows + 3) * groups + SLACK, step = block_rows_ == 1 ? rows : 1;
     float *scales = scratch.get<float>(2 * size), *zeros = scales + size;
     for (int64_t row = 0; row < rows; row += step) {
       const int64_t from = (matrix * scales_.dims[1] + (first + row) / block_rows_) * groups, count = step * groups;
@@ -145,9 +148,10 @@ class Product {
       for (; at + LANES <= count; at += LANES) store(zeros + row * groups + at, __builtin_convertvector(load_bytes(codes + at), Floats));
       for (; at < count; ++at) zeros[row * groups + at] = codes[at];
     }
-    if (!zeros_ && (weights_.code == Code::int4 || weights_.code == Code::int8))
-      for (int64_t at = 0; at < rows * groups; at += LANES) store(zeros + at, splat(weights_.has_nibbles() ? 8 : 128));
-    band.scales = scales, band.zeros = zeros;
+    const int64_t each = scales_.type == Type::f32 ? 4 : scales_.type == Type::u8 ? 1 : 2;
+    const int64_t coming = (matrix * scales_.dims[1] + next / block_rows_) * groups;
+    for (int64_t at = 0; at < step * groups * each; at += 64) __builtin_prefetch(scales_.as<uint8_t>() + coming * each + at, 0, 2);
+    band.scales = scales, band.zeros = zeros_ ? zeros : nullptr;
     return band;
   }
 
@@ -165,7 +169,7 @@ class Product {
       for (int64_t token = 0; token < block.tokens; ++token) {
         const int64_t place = sorted_[block.first + token];
         for (int64_t at = 0; at < rows; at += LANES) {
-          auto result = [&](int64_t half) __attribute__((always_inline)) {
+          auto result = [&](int64_t half) INLINED {
             const int64_t row = half * width_ + first + at;
             Floats y = load(sums + (half * block.tokens + token) * BAND + at);
             if (factors_) y *= load(factors_.as<float>() + block.matrix * weights_.rows + row, rows - at);

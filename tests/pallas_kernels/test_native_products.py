@@ -23,13 +23,14 @@ WEIGHTS = {  # outputs, inputs, layout, dtype
     "float32": (6, 1056, None, "float32"),
     "FP8 in blocks": (150, 288, BLOCK_FP8, "bfloat16"),
     "INT8": (22, 128, Layout("int8", (1, 64), "float16", has_zeros=True), "float16"),
-    "INT4 by floats": (22, 288, INT4, "float32"),
-    "INT4 by integers, in wide groups": (106, 1280, INT4_128, "bfloat16"),
-    "INT4 by integers, with a group in both halves": (22, 384, INT4_128, "float16"),
-    "INT4 by integers, in narrow groups": (22, 608, INT4, "bfloat16"),
-    "INT4 by integers and by channel": (10, 301, Layout("int4", (1, 0), has_zeros=True), "bfloat16"),
+    "INT4 in float32": (22, 288, INT4, "float32"),
+    "INT4 in long runs": (106, 1280, INT4_128, "bfloat16"),
+    "INT4 with a group in both halves": (22, 384, INT4_128, "float16"),
+    "INT4 in narrow groups": (22, 608, INT4, "bfloat16"),
+    "INT4 by channel": (10, 301, Layout("int4", (1, 0), has_zeros=True), "bfloat16"),
     "INT4 with two orders": (22, 256, dataclasses.replace(INT4, orders=2), "bfloat16"),
-    "NVFP4 by integers": (22, 304, NVFP4, "bfloat16"),
+    "NVFP4": (22, 304, NVFP4, "bfloat16"),
+    "NVFP4, widened": (22, 24, Layout("e2m1", (1, 8), "uint8"), "bfloat16"),
 }
 
 
@@ -62,7 +63,7 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_company(name):
         np.testing.assert_array_equal(got[count:], 0)
 
 
-@pytest.mark.parametrize("name", ["bfloat16 in whole tiles", "INT4 with two orders", "NVFP4 by integers"])
+@pytest.mark.parametrize("name", ["bfloat16 in whole tiles", "INT4 with two orders", "NVFP4"])
 def test_an_activation_pairs_each_gate_with_its_up_row(name):
     x, matrix = operands(name, 3)
     gate, up = np.split(x.astype(float) @ dequantized(matrix).T, 2, axis=1)
@@ -70,20 +71,15 @@ def test_an_activation_pairs_each_gate_with_its_up_row(name):
     assert relative_error(product(x, matrix, "silu"), expected) <= TOLERANCE["bfloat16"]
 
 
-@pytest.mark.parametrize("name", [name for name in WEIGHTS if "integers" in name])
-def test_integers_keep_small_inputs_beside_large_ones(name):
-    """The large ones meet zeros, and are up to 2 ** 11 times as large. Inputs of 16 bits in all would lose the rest."""
-    x, matrix = operands(name, 4)
-    codes = np.array(matrix.values)
-    codes[:, ::2] = 0x88 if matrix.layout.code == "int4" else 0
-    matrix = dataclasses.replace(matrix, values=codes, zeros=None if matrix.zeros is None else matrix.zeros * 0 + 8)
-    x = (np.sign(x) * (1 + np.abs(x) % 1)).astype(x.dtype)
-    x[:, ::2] *= 2**10
-    expected = x.astype(float) @ dequantized(matrix).T
-    assert relative_error(product(x, matrix), expected) <= 2**-11
+@pytest.mark.parametrize("name", ["FP8 in blocks", "INT4 in long runs", "NVFP4"])
+def test_codes_meet_inputs_of_any_likely_size_without_rounding_them(name):
+    x, matrix = operands(name, 1)
+    sizes = np.float32([[2**-30], [1], [2**30]])
+    got = product((x * sizes).astype(x.dtype), matrix) / sizes
+    np.testing.assert_array_equal(got, np.tile(got[1], (3, 1)))
 
 
-@pytest.mark.parametrize("name", ["bfloat16 in whole tiles", "INT4 by integers, in narrow groups"])
+@pytest.mark.parametrize("name", ["bfloat16 in whole tiles", "INT4 in narrow groups"])
 def test_what_is_not_finite_spoils_its_own_token_alone(name):
     x, matrix = operands(name, 4)
     x[0], x[1, 5], x[2, -1] = 0, np.nan, np.inf

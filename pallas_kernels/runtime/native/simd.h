@@ -178,6 +178,39 @@ template <int RUN, bool ODD, int... I> INLINE Floats interleave(Floats a, Floats
 #endif
 }
 
+// The even lanes of `a` and then of `b`, or the odd ones.
+template <bool ODD, int... I> INLINE Floats unzip(Floats a, Floats b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * I + ODD)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(2 * I + ODD)...});
+#endif
+}
+
+// `permute` gives `x[lanes]`. `look_up` gives each byte's entry, from 0 to 15, in a table that repeats every 16 bytes.
+#if defined(X86) && VECTOR_BYTES == 64
+INLINE Floats permute(Floats x, Ints lanes) { return _mm512_permutexvar_ps(__m512i(lanes), x); }
+INLINE Words look_up(Words table, Words bytes) { return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(bytes))); }
+#elif defined(X86)
+INLINE Floats permute(Floats x, Ints lanes) { return _mm256_permutevar8x32_ps(x, __m256i(lanes)); }
+INLINE Words look_up(Words table, Words bytes) { return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(bytes))); }
+#else
+inline Floats permute(Floats x, Ints lanes) {
+  Floats picked;
+  for (int i = 0; i < LANES; ++i) picked[i] = x[lanes[i]];
+  return picked;
+}
+#ifdef EMULATED
+__attribute__((noinline)) inline Words look_up(Words table, Words bytes) {
+  auto *entries = reinterpret_cast<uint8_t*>(&table), *each = reinterpret_cast<uint8_t*>(&bytes);
+  for (int i = 0; i < VECTOR_BYTES; ++i) each[i] = entries[i / 16 * 16 + each[i]];
+  return bytes;
+}
+#else
+INLINE Words look_up(Words table, Words bytes) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(bytes))); }
+#endif
+#endif
+
 template <int RUN = LANES / 2> INLINE void transpose(Floats* rows) {  // of LANES rows
   UNROLL for (int i = 0; i < LANES; ++i) {
     if (i & RUN) continue;

@@ -16,18 +16,9 @@ namespace {
 constexpr int MOST_THREADS = 256;
 constexpr int64_t AWAKE_NANOSECONDS = 2'000'000;  // longer than the host takes between two steps
 
-// XLA's threads flush denormals to zero. A worker must compute as its caller does.
 #ifdef __x86_64__
-uint64_t float_mode() { return __builtin_ia32_stmxcsr() & ~0x3Fu; }
-void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 void relax() { __builtin_ia32_pause(); }
 #else
-uint64_t float_mode() {
-  uint64_t mode;
-  asm volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" ::"r"(mode)); }
 void relax() { asm volatile("yield"); }
 #endif
 

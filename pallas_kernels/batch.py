@@ -39,15 +39,40 @@ class RaggedBatch(NamedTuple):
     def has_prefills(self, tokens: int) -> bool:
         return self.longest(tokens) > DECODE_TOKENS
 
+    def sequence_of(self, token: Array) -> Array:
+        return (token[..., None] >= self.query_starts[1:-1]).sum(-1, dtype=jnp.int32)
+
     def locate(self, token: Array) -> tuple[Array, Array]:
         """The token's row of the table, and its position in its sequence."""
-        sequence = jnp.searchsorted(self.query_starts[1:-1], token, side="right")
+        sequence = self.sequence_of(token)
         return self.table_rows[sequence], self.kv_lengths[sequence] - (self.query_starts[sequence + 1] - token)
 
-    def check_tentative(self, tentative: Array | None) -> None:
-        if tentative is not None and (tentative.shape, tentative.dtype) != (self.kv_lengths.shape, bool):
-            found = f"{tentative.dtype} of shape {tentative.shape}"
-            raise ValueError(f"tentative must be bool of shape {self.kv_lengths.shape}, not {found}")
+
+class Drafts(NamedTuple):
+    """A recurrent state cannot be taken back, so it never advances over a draft.
+
+    A draft gets its output, and what the state would need of it is held in the slot. The sequence's next step begins by
+    applying those that were accepted. A sequence with drafts of either kind has at most DECODE_TOKENS tokens.
+    """
+
+    counts: Array  # [S] int32: how many of each sequence's last tokens are drafts; never its first
+    accepted: Array  # [S] int32: how many of those that its slot holds come before its first token; 0 for a new one
+    held: Array  # [R, most drafts, ...] float32, in the operation's own form
+
+    def check(self, batch: RaggedBatch, entry: tuple[int, ...]) -> None:
+        for name, array, shape, dtype in (
+            ("counts", self.counts, batch.kv_lengths.shape, "int32"),
+            ("accepted", self.accepted, batch.kv_lengths.shape, "int32"),
+            ("held", self.held, (*self.held.shape[:2], *entry), "float32"),
+        ):
+            if array.shape != shape or array.dtype != dtype:
+                found = f"{array.dtype} of shape {array.shape}"
+                raise ValueError(f"the drafts' {name} must be {dtype} of shape {shape}, not {found}")
+
+    def rank(self, batch: RaggedBatch, token: Array) -> Array:
+        """The token's place among its sequence's drafts, which is negative if it is none."""
+        sequence = batch.sequence_of(token)
+        return token - (batch.query_starts[sequence + 1] - self.counts[sequence])
 
 
 def take(array: Array, *index: Array) -> Array:

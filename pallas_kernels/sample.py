@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.batch import DECODE_TOKENS, RaggedBatch
+from pallas_kernels.batch import DECODE_TOKENS, Drafts, RaggedBatch
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.pool import CacheScales
 
@@ -103,30 +103,36 @@ def _hashed(seed: jax.Array, draw: jax.Array, shape: tuple[int, ...]) -> jax.Arr
 
 
 def recurrent(
-    draw: Callable[[Noise, int], tuple[Any, ...]],  # for a count of slots: the arguments up to the state
+    draw: Callable[[Noise, int], tuple[Any, ...]],  # for a count of slots: the arguments before the batch
+    held: Callable[[Noise, int], jax.Array],  # likewise, the drafts in them
     kernel: Callable[..., Any],
     reference: Callable[..., Any],
     step: Step,
     *,
     state: int,
-    has_drafts: bool,
+    most_drafts: int,
 ) -> Sample:
-    """Every slot starts with something in it, which a new sequence must ignore and a tentative one must leave."""
+    """Every slot starts with a state and drafts. A new sequence must ignore both, and others the rejected drafts."""
     batch, counts = step.batch(300, step.tokens), step.sequences()[0]
     live, judged, slots = batch.query_starts[-1], counts.sum(), len(batch.table_rows)
-    tentative = (np.arange(slots) == 1) & (not step.runs) if has_drafts else None
+    proposed, accepted = np.zeros((2, slots), np.int32)
+    if not step.runs:
+        proposed[1], accepted[:2] = min(counts[1] - 1, most_drafts), (most_drafts, most_drafts // 2)
 
-    def run_reference(x: Any, *rest: Any) -> tuple[jax.Array, jax.Array]:
-        *others, batch, tentative = totals(rest)
+    def run_reference(x: Any, *rest: Any) -> list[jax.Array]:
+        *others, batch, drafts = totals(rest)
         batch = batch._replace(query_starts=jnp.minimum(batch.query_starts, judged))
-        out, state = reference(PartialSums.of(x).total().astype(jnp.float32), *others, batch, tentative=tentative)
-        return out[:judged], state[:-1]
+        out, *pools = reference(PartialSums.of(x).total().astype(jnp.float32), *others, batch, drafts=drafts)
+        return [out[:judged], *(pool[:-1] for pool in pools)]
+
+    def draw_all(noise: Noise) -> tuple[Any, ...]:
+        return *draw(noise, slots), batch, Drafts(proposed, accepted, held(noise, slots)) if most_drafts else None
 
     return Sample(
-        lambda noise: (*draw(noise, slots), batch, tentative),
-        lambda *inputs: kernel(*inputs[:-1], tentative=inputs[-1]),
+        draw_all,
+        lambda *inputs: kernel(*inputs[:-1], drafts=inputs[-1]),
         run_reference,
-        rows=lambda results: (results[0][:live], results[1]),
+        rows=lambda results: (results[0][:live], *results[1:]),
         state=state,
     )
 

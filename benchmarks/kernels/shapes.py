@@ -35,7 +35,7 @@ _PUBLISHED: list[Call] = [
     MoeCall(BF16, 128, 8, 2048, 768, "silu", None, None),  # Qwen3-30B-A3B
     MoeCall(BF16, 128, 8, 2816, 704, "gelu_tanh", None, None),  # Gemma 4 26B
     *(RouteCall(jnp.dtype("float32"), experts, 8, renormalize=True) for experts in (256, 128)),
-    *(DeltaCall(BF16, (32 + heads) * 128, heads, 128, 128) for heads in (32, 16)),  # Qwen3.5-35B-A3B, and 2B
+    *(DeltaCall(BF16, (32 + heads) * 128, heads, 128, 128, eps=1e-6) for heads in (32, 16)),  # Qwen3.5-35B-A3B, and 2B
     *(ConvCall(BF16, (32 + heads) * 128, 4) for heads in (32, 16)),
     *(LinearCall(BF16, *shape, BLOCK_FP8, "rounded", is_large=True) for shape in _FP8_LINEARS),
     *(LinearCall(BF16, *shape, None, "sums") for shape in _DENSE_LINEARS),

@@ -133,7 +133,7 @@ def _delta(checker: Checker) -> Table:
         return [Problem(checker, _calls(checker, "gated_delta")[0], step_of(checker, name)) for name in workloads]
 
     chunks, scan_warps = ((16, 32), (2,)) if checker.backend.has_tensor_memory else ((32, 64), WARPS)  # Others race.
-    choices = {0: chunks, 1: WARPS, 2: (16, 32, 64), 3: scan_warps, 4: (1, 2, 3, 4), 5: (16, 32, 64), 6: WARPS}
+    choices = {0: chunks, 1: WARPS, 2: (16, 32, 64), 3: scan_warps, 4: (1, 2, 3, 4), 5: (4, 8, 16)}
     entries = [Entry((checker.backend.capability,), choices, problems)]
     return Table(delta_tiles, "SIXTEEN_BIT", checker.backend, entries, _call("TileSizes"), is_by_capability=True)
 

@@ -35,7 +35,8 @@ def least_work(call: Any, step: Step, inputs: Any = (), results: Any = ()) -> Wo
             return Work(0, call.channels * ((2 * tokens + call.taps) * itemsize + states * (call.taps - 1) * 4))
         case "gated_delta":  # A token has three products with the state.
             outputs = call.heads * call.value_size
-            state, token_bytes = outputs * call.key_size, (call.channels + outputs) * itemsize + 8 * call.heads
+            state, gate = outputs * call.key_size, outputs * (call.eps is not None)
+            token_bytes = (call.channels + gate + outputs) * itemsize + 8 * call.heads
             return Work(6 * tokens * state, tokens * token_bytes + states * 4 * state)
         case "moe":  # Experts count by the share that an even choice would reach.
             chosen = call.top_k / (1 + call.partial)

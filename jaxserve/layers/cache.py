@@ -29,12 +29,12 @@ class StateCache:
     """A recurrent layer's float32 arrays, each with one entry of these dimensions for every request slot."""
 
     entries: tuple[tuple[Dim, ...], ...]
-    inputs: Dim  # what it must keep of a token to advance over it later
+    held: tuple[tuple[Dim, ...], ...]  # for each of those, what it keeps of a draft to advance over it later
 
 
 class States(NamedTuple):
     arrays: tuple[jax.Array, ...]  # as in `StateCache.entries`
-    inputs: jax.Array | None  # [slots, most tokens, inputs] of each slot's last tentative run
+    held: tuple[jax.Array, ...]  # [slots, most drafts, ...] as in `StateCache.held`; none without drafts
 
 
 Cache = PagedCache | StateCache
@@ -51,5 +51,5 @@ class StepContext:
     paging: dict[int | None, Paging]  # by window
     backend: Backend
     split: Split
-    tentative: jax.Array | None = None  # [S] the sequences that hold drafts, whose recurrent state must not advance yet
+    drafts: tuple[jax.Array, jax.Array] | None = None  # [S] each, for recurrent layers: `Drafts.counts` and `accepted`
     adapters: jax.Array | None = None  # [T] the slot of each token's adapter, or -1; None if there are no slots

@@ -1,7 +1,6 @@
 """Qwen3.5's recurrent layer: a short causal convolution, then the gated delta rule."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,9 @@ from jaxserve.layers.linear import Linear
 from jaxserve.layers.norm import NormStyle, RMSNorm
 from jaxserve.weights.split import WHOLE, Axis
 from jaxserve.weights.weight import Source, value, vector, weight
+from pallas_kernels.batch import Drafts
 from pallas_kernels.causal_conv import causal_conv
-from pallas_kernels.gated_delta import gated_delta
+from pallas_kernels.gated_delta import GatedNorm, gated_delta
 from pallas_kernels.partial_sums import PartialSums
 
 
@@ -41,7 +41,7 @@ class DeltaSizes:
     def cache(self) -> StateCache:
         """The convolution's last inputs, and the rule's memory."""
         entries = (self.taps - 1, self.channels), (self.heads, self.key_dim, self.value_dim)
-        return StateCache(entries, inputs=(*self.channels, self.heads, self.heads))
+        return StateCache(entries, held=((self.channels,), (self.heads, self.key_dim + self.value_dim + 1)))
 
 
 class GatedDelta(nnx.Module):
@@ -65,27 +65,25 @@ class GatedDelta(nnx.Module):
         """[T, D] gives [T, D], and the states after this step's tokens."""
         projected, gates = self.qkv_z.finished(x, "rounded", step, side=self.gates)
         qkv, z = self.qkv_z.apart(projected, step)
-        if step.tentative is not None and states.inputs is not None:
-            nowhere, most, _ = states.inputs.shape
-            tokens = step.batch.query_starts[:-1, None] + jnp.arange(most)
-            inputs = jnp.concatenate([qkv.total()[tokens].astype(jnp.float32), gates.total()[tokens]], axis=2)
-            slots = jnp.where(step.tentative, step.batch.table_rows, nowhere)
-            states = states._replace(inputs=states.inputs.at[slots].set(inputs, mode="drop"))
-        y, states = self._advance(qkv, gates, states, step)
-        gated = self.norm(y).reshape(len(x), -1) * jax.nn.silu(z.total().astype(jnp.float32))
-        return self.out.sums(gated, step), states
-
-    def replay(self, states: States, slots: jax.Array, ranks: jax.Array, step: StepContext) -> States:
-        """Advances over [T] tokens that were tentative, each named by its slot and its place in that run."""
-        assert states.inputs is not None
-        qkv, gates = jnp.split(states.inputs[slots, ranks], [len(value(self.taps))], axis=1)
-        return self._advance(PartialSums.of(qkv.astype(self.qkv_z.dtype)), PartialSums.of(gates), states, step)[1]
-
-    def _advance(
-        self, qkv: PartialSums, gates: PartialSums, states: States, step: StepContext
-    ) -> tuple[jax.Array, States]:
-        (recent, memory), (a, b) = states.arrays, self.gates.apart(gates, step)
-        how: dict[str, Any] = {"tentative": step.tentative, "backend": step.backend}
-        mixed, recent = causal_conv(qkv, value(self.taps)[:, 0], recent, step.batch, **how)
-        y, memory = gated_delta(mixed, a, b, value(self.a_log), value(self.dt_bias), memory, step.batch, **how)
-        return y, states._replace(arrays=(recent, memory))
+        (recent, memory), (a, b), batch, backend = (
+            states.arrays,
+            self.gates.apart(gates, step),
+            step.batch,
+            step.backend,
+        )
+        first, second = [Drafts(*step.drafts, held) for held in states.held] if step.drafts else (None, None)
+        mixed, recent, *inputs = causal_conv(qkv, value(self.taps)[:, 0], recent, batch, backend=backend, drafts=first)
+        norm = GatedNorm(z, value(self.norm.weight), self.norm.style.eps)
+        y, memory, *updates = gated_delta(
+            mixed,
+            a,
+            b,
+            value(self.a_log),
+            value(self.dt_bias),
+            memory,
+            batch,
+            backend=backend,
+            norm=norm,
+            drafts=second,
+        )
+        return self.out.sums(y.reshape(len(x), -1), step), States((recent, memory), (*inputs, *updates))

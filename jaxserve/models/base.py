@@ -96,10 +96,6 @@ class CausalLM(nnx.Module):
         """[S, D] gives [S, V] in float32."""
         return (self.model.embed_tokens if self.lm_head is None else self.lm_head).logits(hidden, self.split, backend)
 
-    def replay(self, pools: list[Any], slots: jax.Array, ranks: jax.Array, step: StepContext) -> list[Any]:
-        """Advances recurrent state over [T] accepted tokens, each named by its slot and its place in the last step."""
-        return pools
-
     def add_draft_head(self, config: HFConfig) -> None:
         """The head's cache comes last in `caches`."""
         raise StartupError("This model has no MTP head. The method ngram in --speculative-config works for any model.")

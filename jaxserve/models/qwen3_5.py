@@ -4,7 +4,6 @@ Its rotary has three axes of position, which are all equal for text, and count r
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,13 +43,6 @@ class Qwen35(Decoder):
         ("model.visual.*", "only text is served"),
         ("mtp.*", "the draft head is not used"),
     )
-
-    def replay(self, pools: list[Any], slots: jax.Array, ranks: jax.Array, step: StepContext) -> list[Any]:
-        pools = list(pools)
-        for layer, at in zip(self.model.layers, self.cache_of_layer, strict=True):
-            if hasattr(layer, "linear_attn"):
-                pools[at] = layer.linear_attn.replay(pools[at], slots, ranks, step)
-        return pools
 
     def add_draft_head(self, config: HFConfig) -> None:
         self.mtp, self.has_draft_head = DraftHead(config, self.dtype), True

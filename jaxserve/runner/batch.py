@@ -60,10 +60,10 @@ class Placed(NamedTuple):
         """[T] each token's index within its sequence's run."""
         return jnp.arange(len(self.rows)) - self.batch.query_starts[self.rows]
 
-    def context(self, tables: list[jax.Array], static: StaticArgs, tentative: jax.Array | None = None) -> StepContext:
+    def context(self, tables: list[jax.Array], static: StaticArgs) -> StepContext:
         windows = (pool.window for pool in static.capacity.pools)
         paging = {window: Paging(*pair) for window, *pair in zip(windows, tables, self.writes, strict=True)}
-        return StepContext(self.batch, paging, static.backend, static.split, tentative)
+        return StepContext(self.batch, paging, static.backend, static.split)
 
 
 class Inputs(NamedTuple):
@@ -72,13 +72,13 @@ class Inputs(NamedTuple):
     rows: RowTable
     image_tokens: jax.Array | None  # [T, 5] as in `Plan`
     adapters: jax.Array | None = None  # [T] as in `StepContext`
+    drafts: tuple[jax.Array, jax.Array] | None = None  # likewise
 
     def context(self, tables: list[jax.Array], static: StaticArgs) -> StepContext:
         capacity, placed = static.capacity, self.placed
         if self.image_tokens is not None and capacity.images and capacity.images.two_way:
             placed = placed._replace(batch=placed.batch._replace(ahead=self.image_tokens[:, 1]))
-        step = placed.context(tables, static, self.rows.column("drafts") > 0 if capacity.drafts else None)
-        return dataclasses.replace(step, adapters=self.adapters)
+        return dataclasses.replace(placed.context(tables, static), adapters=self.adapters, drafts=self.drafts)
 
     def images(self, tables: SlotTables) -> ImageInputs | None:
         if self.image_tokens is None or tables.embeddings is None:
@@ -119,7 +119,11 @@ def begin(
     tokens, rows, new_pages, image_tokens = layout.unpack(packed)
     slots, counts, nowhere = rows.column("slot"), rows.column("count"), len(tables.lengths)
     starts = jnp.where(rows.column("start") == ON_DEVICE, tables.lengths[slots], rows.column("start"))
-    lengths = tables.lengths.at[jnp.where(counts > 0, slots, nowhere)].set(starts + counts, mode="drop")
+    live_slots, settled, drafts = jnp.where(counts > 0, slots, nowhere), tables.settled, None
+    lengths = tables.lengths.at[live_slots].set(starts + counts, mode="drop")
+    if settled is not None:  # A row that is given its start has just taken the slot, and owes its last holder nothing.
+        drafts = rows.column("drafts"), jnp.where(rows.column("start") == ON_DEVICE, starts - settled[slots], 0)
+        settled = settled.at[live_slots].set(starts + counts - rows.column("drafts"), mode="drop")
     pool_of, slot_of, entry_of, page_of = new_pages.T
     pages = [
         table.at[jnp.where(pool_of == number, slot_of, nowhere), entry_of].set(page_of, mode="drop")
@@ -130,9 +134,9 @@ def begin(
     on_device = jnp.maximum(upcoming[slots[placed.rows], placed.ranks], 0)  # Any token will do in place of no draft.
     if (adapters := layout.adapter_slots(packed)) is not None:
         adapters = jnp.where(placed.writes[0] < 0, NO_ADAPTER, adapters[placed.rows])
-    inputs = Inputs(jnp.where(tokens == ON_DEVICE, on_device, tokens), placed, rows, image_tokens, adapters)
+    inputs = Inputs(jnp.where(tokens == ON_DEVICE, on_device, tokens), placed, rows, image_tokens, adapters, drafts)
     x, shared = model.embed(inputs.tokens, placed.positions, inputs.images(tables), inputs.context(pages, static))
-    return tables._replace(pages=pages, lengths=lengths), Activations(x, shared, inputs)
+    return tables._replace(pages=pages, lengths=lengths, settled=settled), Activations(x, shared, inputs)
 
 
 def end(model: CausalLM, activations: Activations, capacity: Capacity) -> ForwardOutput:

@@ -17,6 +17,7 @@ class SlotTables(NamedTuple):
     pages: list[jax.Array]  # one for each kind of layer, [R, pages per request]
     lengths: jax.Array  # [R] tokens in the cache
     embeddings: jax.Array | None  # [rows, D] of images, in float32
+    settled: jax.Array | None  # [R] tokens in the recurrent state. Any more in the cache are accepted drafts.
 
 
 class CacheState(NamedTuple):
@@ -36,12 +37,14 @@ class CacheState(NamedTuple):
                 dtype = pool_dtype(jnp.dtype(cache.dtype), backend)
                 return shapes.array(*cache.dims(num_pages[cache.window], capacity.page_size), dtype=dtype)
             places = slots + (capacity.snapshots or 0)
-            inputs = shapes.array(slots, capacity.drafts + 1, cache.inputs, dtype=jnp.float32)
+            held = tuple(shapes.array(slots, capacity.drafts, *dims, dtype=jnp.float32) for dims in cache.held)
             arrays = tuple(shapes.array(places, *dims, dtype=jnp.float32) for dims in cache.entries)
-            return States(arrays, inputs if capacity.drafts else None)
+            return States(arrays, held if capacity.drafts else ())
 
         images = shapes.array(capacity.images.rows, model.hidden_size, dtype=jnp.float32) if capacity.images else None
-        tables = SlotTables([table] * len(capacity.pools), shapes.array(slots), images)
+        holds_drafts = capacity.drafts and any(isinstance(cache, StateCache) for cache in model.caches)
+        settled = shapes.array(slots) if holds_drafts else None
+        tables = SlotTables([table] * len(capacity.pools), shapes.array(slots), images, settled)
         return cls(list(map(pool, model.caches)), tables)
 
 

@@ -184,7 +184,7 @@ def cache_windows(model: CausalLM) -> tuple[int | None, ...]:
 def state_bytes_per_slot(model: CausalLM, drafts: int = 0) -> int:
     caches = [cache for cache in model.caches if isinstance(cache, StateCache)]
     entries = [dims for cache in caches for dims in cache.entries]
-    entries += [(drafts + 1, cache.inputs) for cache in caches if drafts]
+    entries += [(drafts, *dims) for cache in caches for dims in cache.held]
     return 4 * sum(math.prod(model.split.shape(dims)) for dims in entries)
 
 

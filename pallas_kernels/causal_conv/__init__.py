@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.batch import RaggedBatch
+from pallas_kernels.batch import Drafts, RaggedBatch
 from pallas_kernels.causal_conv import xla
 from pallas_kernels.causal_conv.check import ConvCall
 from pallas_kernels.partial_sums import PartialSums
@@ -22,17 +22,18 @@ def causal_conv(
     batch: RaggedBatch,
     *,
     backend: Backend,
-    tentative: Array | None = None,  # [S] bool
-) -> tuple[Array, Array]:  # silu(conv) [T, C] in x's dtype, and the state
-    """Slots, padding and `tentative` sequences are as for `gated_delta`."""
+    drafts: Drafts | None = None,  # It holds their inputs, [R, most drafts, C].
+) -> tuple[Array, ...]:  # silu(conv) [T, C] in x's dtype, the state, and with drafts what is now held
+    """Slots and padding are as for `gated_delta`."""
     _check(x, weight, state)
-    batch.check_tentative(tentative)
     channels, taps = weight.shape
-    if ConvCall(x.dtype, channels, taps, tentative is not None).record(backend) == "xla":
-        return xla.causal_conv(PartialSums.of(x).total(), weight, state, batch, tentative)
+    if drafts is not None:
+        drafts.check(batch, (channels,))
+    if ConvCall(x.dtype, channels, taps, 0 if drafts is None else drafts.held.shape[1]).record(backend) == "xla":
+        return xla.causal_conv(PartialSums.of(x).total(), weight, state, batch, drafts)
     from pallas_kernels.causal_conv import triton  # Triton is optional, so it is imported on first use.
 
-    return triton.causal_conv(PartialSums.of(x).summed(), weight, state, batch, tentative, backend=backend)
+    return triton.causal_conv(PartialSums.of(x).summed(), weight, state, batch, drafts, backend=backend)
 
 
 def _check(x: Array | PartialSums, weight: Array, state: Array) -> None:

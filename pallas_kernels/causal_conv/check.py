@@ -2,6 +2,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,11 +21,11 @@ class ConvCall(Call):
 
     channels: int
     taps: int
-    drafts: bool = False  # whether some runs are tentative
+    drafts: int = 0  # the most that a slot holds
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
-        return [cls(dtype, 2048, 4, drafts=True)]
+        return [cls(dtype, 2048, 4, drafts=3)]
 
     def sample(self, step: Step, backend: Backend) -> Sample:
         def draw(noise: Noise, slots: int) -> tuple[Any, ...]:
@@ -33,5 +34,8 @@ class ConvCall(Call):
             earlier_inputs = noise(slots, self.taps - 1, self.channels).astype(self.dtype).astype(jnp.float32)
             return *PartialSums.of(x).split([self.channels]), taps, earlier_inputs
 
+        def held(noise: Noise, slots: int) -> jax.Array:
+            return noise(slots, self.drafts, self.channels).astype(self.dtype).astype(jnp.float32)
+
         kernel = functools.partial(causal_conv.causal_conv, backend=backend)
-        return recurrent(draw, kernel, reference.causal_conv, step, state=2, has_drafts=self.drafts)
+        return recurrent(draw, held, kernel, reference.causal_conv, step, state=2, most_drafts=self.drafts)

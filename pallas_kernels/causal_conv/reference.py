@@ -4,21 +4,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.batch import RaggedBatch
+from pallas_kernels.batch import Drafts, RaggedBatch
+from pallas_kernels.recurrence import token_by_token
 
 
 def causal_conv(
-    x: Array, weight: Array, state: Array, batch: RaggedBatch, *, tentative: Array | None = None
-) -> tuple[Array, Array]:
-    def step(token: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        out, state = carry
-        slot, position = batch.locate(token)
-        window = jnp.vstack([jnp.where(position == 0, 0, state[slot]), x[token].astype(jnp.float32)])  # [W, C]
-        result = jax.nn.silu((window * weight.T.astype(jnp.float32)).sum(0))
-        return out.at[token].set(result.astype(x.dtype)), state.at[slot].set(window[1:])
+    x: Array, weight: Array, state: Array, batch: RaggedBatch, *, drafts: Drafts | None = None
+) -> tuple[Array, ...]:
+    def step(recent: Array, token: Array) -> tuple[Array, Array, Array]:
+        window = jnp.vstack([recent, x[token].astype(jnp.float32)])  # [W, C]
+        return jax.nn.silu((window * weight.T.astype(jnp.float32)).sum(0)).astype(x.dtype), window[1:], window[-1]
 
-    out, advanced = jax.lax.fori_loop(0, batch.query_starts[-1], step, (jnp.zeros_like(x), state))
-    if tentative is not None:
-        slots = jnp.where(tentative & (jnp.diff(batch.query_starts) > 0), batch.table_rows, len(state))
-        advanced = advanced.at[slots].set(jnp.take(state, slots, axis=0), mode="drop")
-    return out, advanced
+    def apply(recent: Array, held: Array) -> Array:
+        return jnp.vstack([recent[1:], held])
+
+    return token_by_token(step, apply, jnp.zeros_like(x), state, batch, drafts)

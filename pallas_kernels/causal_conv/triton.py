@@ -11,7 +11,7 @@ import triton.language as tl
 from jax import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.batch import RaggedBatch
+from pallas_kernels.batch import Drafts, RaggedBatch
 from pallas_kernels.paged_attention.plan import cdiv
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.runtime.launch import launch, next_power_of_two
@@ -19,22 +19,20 @@ from pallas_kernels.runtime.launch import launch, next_power_of_two
 TILE_TOKENS = 32
 TILE_CHANNELS = 256  # a warp's width, at 16 bytes of bfloat16 for each thread
 WARPS = 8
-TENTATIVE_MARK = 2**30  # Added to a tentative sequence's length, of which the kernel only asks whether it resumes.
 
 
 def causal_conv(
-    x: PartialSums, weight: Array, state: Array, batch: RaggedBatch, tentative: Array | None, *, backend: Backend
-) -> tuple[Array, Array]:
+    x: PartialSums, weight: Array, state: Array, batch: RaggedBatch, drafts: Drafts | None, *, backend: Backend
+) -> tuple[Array, ...]:
     (tokens, channels), taps, sequences = x.shape, weight.shape[1], len(batch.kv_lengths)
     if x.array.size >= 2**31:
         raise ValueError(f"inputs of shape {x.shape} are too large for 32-bit offsets: use fewer tokens in a step")
     # This depends on the batch alone, so XLA computes it once per step for all layers.
     token, starts = jnp.arange(tokens)[:, None], batch.query_starts
     inner = ((token >= starts[:-1] + taps - 1) & (token < starts[1:])).any(1).astype(jnp.int32)
-    tiles = cdiv(tokens, TILE_TOKENS) if tokens >= taps else 0
-    if tentative is not None:
-        batch = batch._replace(kv_lengths=batch.kv_lengths + tentative * TENTATIVE_MARK)
-    state_ref = jax.new_ref(state)
+    tiles = cdiv(tokens, TILE_TOKENS) if batch.longest(tokens) >= taps else 0
+    pools = [jax.new_ref(pool) for pool in ([state] if drafts is None else [state, drafts.held])]
+    most_drafts = 0 if drafts is None else drafts.held.shape[1]
     (out,) = launch(
         causal_conv_kernel,
         x.array,
@@ -43,7 +41,8 @@ def causal_conv(
         batch.kv_lengths,
         batch.table_rows,
         inner if tiles else starts,  # Unread without tiles, and then not worth a launch.
-        state_ref,
+        pools[0],
+        *((starts, starts, weight) if drafts is None else (drafts.counts, drafts.accepted, pools[1])),  # or unread
         out_types=(jax.ShapeDtypeStruct(x.shape, x.dtype),),
         grid=(cdiv(channels, TILE_CHANNELS), sequences + tiles),
         warps=WARPS,
@@ -57,9 +56,11 @@ def causal_conv(
         PADDED_PAST=next_power_of_two(taps - 1),
         ROWS=TILE_TOKENS,
         COLUMNS=TILE_CHANNELS,
-        TENTATIVE_MARK=0 if tentative is None else TENTATIVE_MARK,
+        TILED=tiles > 0,
+        DRAFTS=most_drafts,
+        PADDED_DRAFTS=next_power_of_two(max(most_drafts, 1)),
     )
-    return out, jax.freeze(state_ref)
+    return out, *map(jax.freeze, pools)
 
 
 @triton.jit
@@ -71,6 +72,9 @@ def causal_conv_kernel(
     slots,  # [S]
     inner,  # [T]: 1 for a token whose whole window is in x
     state,  # [R, PAST, C]
+    draft_counts,  # [S]
+    accepted_counts,  # [S]
+    held,  # [R, DRAFTS, C]
     out,  # [T, C]
     TOKENS: tl.constexpr,
     SEQUENCES: tl.constexpr,
@@ -81,22 +85,25 @@ def causal_conv_kernel(
     PADDED_PAST: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TENTATIVE_MARK: tl.constexpr,  # 0 if no sequence can be tentative
+    TILED: tl.constexpr,  # whether a sequence may have more than PAST tokens
+    DRAFTS: tl.constexpr,  # the most that a slot holds
+    PADDED_DRAFTS: tl.constexpr,
 ) -> None:
     """One program takes COLUMNS channels of one sequence's first tokens and state, or of one tile of inner tokens."""
     channel, job = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
     if job < SEQUENCES:
         start, end = tl.load(query_starts + job), tl.load(query_starts + job + 1)
-        length, slot = tl.load(kv_lengths + job), tl.load(slots + job)
+        length, slot = tl.load(kv_lengths + job), tl.load(slots + job).to(tl.int64)  # Pools outgrow 2**31 elements.
+        drafts, accepted = 0, 0
+        if DRAFTS:
+            drafts, accepted = tl.load(draft_counts + job), tl.load(accepted_counts + job)
         if start < end:
-            history = state + slot.to(tl.int64) * (PAST * CHANNELS)  # Pools outgrow 2**31 elements.
-            inputs_at, out_at, count = x + START + start * STRIDE, out + start * CHANNELS, end - start
-            saved = length < TENTATIVE_MARK if TENTATIVE_MARK else True
             _begin(
-                inputs_at, weight, history, out_at, channel, count, length > count, saved,
-                CHANNELS, STRIDE, PAST, PADDED_PAST,
+                x + START + start * STRIDE, weight, state + slot * (PAST * CHANNELS), held + slot * (DRAFTS * CHANNELS),
+                out + start * CHANNELS, channel, end - start, length > end - start, drafts, accepted,
+                CHANNELS, STRIDE, PAST, PADDED_PAST, DRAFTS, PADDED_DRAFTS,
             )  # fmt: skip
-    elif TOKENS > PAST:
+    elif TILED:
         token = (job - SEQUENCES) * ROWS + tl.arange(0, ROWS)
         chosen = tl.load(inner + token, mask=token < TOKENS, other=0)
         if tl.max(chosen, 0) > 0:
@@ -116,47 +123,61 @@ def _begin(
     x,
     weight,
     history,
+    held,
     out,
     channel: tl.tensor,
     count: tl.tensor,
     resumed: tl.tensor,
-    saved: tl.tensor,
+    drafts: tl.tensor,
+    accepted: tl.tensor,
     CHANNELS: tl.constexpr,
     STRIDE: tl.constexpr,
     PAST: tl.constexpr,
     PADDED_PAST: tl.constexpr,
+    DRAFTS: tl.constexpr,
+    PADDED_DRAFTS: tl.constexpr,
 ) -> None:
     """The first PAST of a sequence's `count` tokens, and its new state. `x` and `out` point at its first token."""
     taps = _load_taps(weight, channel, CHANNELS, PAST)
     row, channel = tl.arange(0, PADDED_PAST)[:, None], channel[None, :]
     kept = (row < PAST) & (channel < CHANNELS)
     live = kept & (row < count)
-    last = _inputs(x, history, count - PAST + row, channel, kept, resumed, CHANNELS, STRIDE, PAST)
+    sources = x, history, held, resumed, accepted
+    last = _inputs(sources, count - drafts - PAST + row, channel, kept, CHANNELS, STRIDE, PAST, DRAFTS)
     total = tl.full(last.shape, 0.0, tl.float32)
     for tap in tl.static_range(PAST + 1):
-        inputs = _inputs(x, history, row + (tap - PAST), channel, live, resumed, CHANNELS, STRIDE, PAST)
-        total += inputs * taps[tap][None, :]
+        total += (
+            _inputs(sources, row + (tap - PAST), channel, live, CHANNELS, STRIDE, PAST, DRAFTS) * taps[tap][None, :]
+        )
+    if DRAFTS:
+        draft = tl.arange(0, PADDED_DRAFTS)[:, None]
+        proposed = (draft < drafts) & (channel < CHANNELS)
+        inputs = tl.load(x + ((count - drafts + draft) * STRIDE + channel), mask=proposed, other=0.0)
     tl.store(out + row * CHANNELS + channel, _silu(total).to(out.dtype.element_ty), mask=live)
     tl.debug_barrier()  # A row of the state is read by one warp and overwritten by another.
-    tl.store(history + row * CHANNELS + channel, last, mask=kept & saved)
+    tl.store(history + row * CHANNELS + channel, last, mask=kept)
+    if DRAFTS:
+        tl.store(held + draft * CHANNELS + channel, inputs.to(tl.float32), mask=proposed)
 
 
 @triton.jit
 def _inputs(
-    x,
-    history,
+    sources,
     rank: tl.tensor,
     channel: tl.tensor,
     mask: tl.tensor,
-    resumed: tl.tensor,
     CHANNELS: tl.constexpr,
     STRIDE: tl.constexpr,
     PAST: tl.constexpr,
+    DRAFTS: tl.constexpr,
 ) -> tl.tensor:
-    """A sequence's inputs at `rank` in this step, as float32. Those below rank 0 are its history."""
-    new = tl.load(x + (rank * STRIDE + channel), mask=mask & (rank >= 0), other=0.0)
-    old = tl.load(history + ((rank + PAST) * CHANNELS + channel), mask=mask & (rank < 0) & resumed, other=0.0)
-    return new.to(tl.float32) + old
+    """A sequence's inputs at `rank` in this step, as float32. Below 0 are accepted drafts, then its history."""
+    x, history, held, resumed, accepted = sources
+    found = tl.load(x + (rank * STRIDE + channel), mask=mask & (rank >= 0), other=0.0).to(tl.float32)
+    earlier, draft = mask & (rank < 0) & resumed, rank + accepted
+    if DRAFTS:
+        found += tl.load(held + (draft * CHANNELS + channel), mask=earlier & (draft >= 0), other=0.0)
+    return found + tl.load(history + ((draft + PAST) * CHANNELS + channel), mask=earlier & (draft < 0), other=0.0)
 
 
 @triton.jit

@@ -6,16 +6,19 @@ Axes: Hk key heads of size K, Hv value heads of size V, R state slots. With q an
     S *= exp(-exp(a_log) * softplus(a + dt_bias));  S += outer(k, sigmoid(b) * (v - k @ S));  out = q @ S
 """
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.batch import RaggedBatch
+from pallas_kernels.batch import Drafts, RaggedBatch
 from pallas_kernels.gated_delta import xla
 from pallas_kernels.gated_delta.check import DeltaCall
+from pallas_kernels.gated_delta.reference import GatedNorm
 from pallas_kernels.partial_sums import PartialSums
 
-__all__ = ["gated_delta"]
+__all__ = ["GatedNorm", "gated_delta"]
 
 
 def gated_delta(
@@ -28,25 +31,28 @@ def gated_delta(
     batch: RaggedBatch,
     *,
     backend: Backend,
-    tentative: Array | None = None,  # [S] bool
-) -> tuple[Array, Array]:  # [T, Hv, V] in qkv's dtype, and the state
+    norm: GatedNorm | None = None,  # for the outputs
+    drafts: Drafts | None = None,  # It holds their unit keys, updates and decays, [R, most drafts, Hv, K + V + 1].
+) -> tuple[Array, ...]:  # [T, Hv, V] in qkv's dtype, the state, and with drafts what is now held
     """Sequence s continues from slot `table_rows[s]`, or from zeros if this step holds all of its tokens.
 
-    The state is updated in place when the caller's jit donates it. Padding sequences touch no slot, and the rows of
+    Slots are updated in place when the caller's jit donates them. Padding sequences touch no slot, and the rows of
     padding tokens are unspecified.
-
-    A `tentative` sequence gets the same outputs, but its slot is not written. It must have at most 16 tokens in this
-    step, and must continue from an earlier state.
     """
     _check(qkv, a, b, a_log, dt_bias, state)
-    batch.check_tentative(tentative)
     a, b = PartialSums.of(a).summed(), PartialSums.of(b).summed()
     _, heads, key_size, value_size = state.shape
-    if DeltaCall(qkv.dtype, qkv.shape[1], heads, key_size, value_size, tentative is not None).record(backend) == "xla":
-        return xla.gated_delta(qkv, a.total(), b.total(), a_log, dt_bias, state, batch, tentative)
+    if norm is not None:
+        norm.check(len(qkv), heads, value_size)
+        norm = dataclasses.replace(norm, gate=PartialSums.of(norm.gate).summed())
+    if drafts is not None:
+        drafts.check(batch, (heads, key_size + value_size + 1))
+    most_drafts, eps = 0 if drafts is None else drafts.held.shape[1], None if norm is None else norm.eps
+    if DeltaCall(qkv.dtype, qkv.shape[1], heads, key_size, value_size, most_drafts, eps).record(backend) == "xla":
+        return xla.gated_delta(qkv, a.total(), b.total(), a_log, dt_bias, state, batch, norm, drafts)
     from pallas_kernels.gated_delta import triton  # Triton is optional, so it is imported on first use.
 
-    return triton.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, tentative, backend=backend)
+    return triton.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, norm, drafts, backend=backend)
 
 
 def _check(

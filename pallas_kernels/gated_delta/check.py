@@ -1,8 +1,9 @@
 import dataclasses
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from pallas_kernels import gated_delta
@@ -22,11 +23,12 @@ class DeltaCall(Call):
     heads: int
     key_size: int
     value_size: int
-    drafts: bool = False  # whether some runs are tentative
+    drafts: int = 0  # the most that a slot holds
+    eps: float | None = None  # of the gated norm, if there is one
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
-        return [cls(dtype, 2048, 8, 128, 128, drafts=True)]
+        return [cls(dtype, 2048, 8, 128, 128, drafts=3, eps=1e-6)]
 
     def sample(self, step: Step, backend: Backend) -> Sample:
         """The decay is slow, so that the old state still counts after many tokens."""
@@ -36,7 +38,21 @@ class DeltaCall(Call):
             a, b = PartialSums.of(noise(step.tokens, 2 * self.heads)).split([self.heads] * 2)
             a_log, dt_bias = noise(2, self.heads)
             state = noise(slots, self.heads, self.key_size, self.value_size) / math.sqrt(self.key_size)
-            return qkv, a, b, a_log - 4, dt_bias, state
+            return qkv, a, b, a_log - 4, dt_bias, state, draw_norm(noise)
 
-        kernel = functools.partial(gated_delta.gated_delta, backend=backend)
-        return recurrent(draw, kernel, reference.gated_delta, step, state=5, has_drafts=self.drafts)
+        def draw_norm(noise: Noise) -> reference.GatedNorm | None:
+            if self.eps is None:
+                return None
+            projected = PartialSums.of(noise(step.tokens, 16 + self.heads * self.value_size).astype(self.dtype))
+            gate = projected.split([16, self.heads * self.value_size])[1]  # Other columns come first.
+            return reference.GatedNorm(gate, 1 + noise(self.value_size) / 4, self.eps)
+
+        def held(noise: Noise, slots: int) -> jax.Array:
+            entries = noise(slots, self.drafts, self.heads, self.key_size + self.value_size + 1)
+            return (entries / math.sqrt(self.key_size)).at[..., -1].add(0.8)
+
+        def with_norm(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+            return lambda *inputs, drafts: function(*inputs[:6], inputs[7], norm=inputs[6], drafts=drafts, **options)
+
+        kernel, truth = with_norm(gated_delta.gated_delta, backend=backend), with_norm(reference.gated_delta)
+        return recurrent(draw, held, kernel, truth, step, state=5, most_drafts=self.drafts)

@@ -1,8 +1,8 @@
 """The gated delta rule in Triton: the launches. The kernels are in `triton_kernels.py`.
 
-Sequences with few query tokens are bound by memory: one launch reads each state, takes the tokens in turn and writes it
-back. The others are cut into chunks for tensor cores: one launch solves all chunks in parallel, and another carries
-each state through its chunks in order.
+Sequences with few query tokens are bound by memory: one launch reads each state, takes the tokens in turn, norms their
+outputs and writes it back. The others are cut into chunks for tensor cores: one launch solves all chunks in parallel,
+and another carries each state through its chunks in order.
 """
 
 from typing import Any
@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.batch import DECODE_TOKENS, RaggedBatch
+from pallas_kernels.batch import DECODE_TOKENS, Drafts, RaggedBatch
+from pallas_kernels.gated_delta.reference import GatedNorm
 from pallas_kernels.gated_delta.tiles import MAX_KEY_DIM, tile_sizes
 from pallas_kernels.gated_delta.triton_kernels import delta_decode_kernel, delta_scan_kernel, delta_solve_kernel
 from pallas_kernels.paged_attention.plan import cdiv, list_spans
@@ -20,7 +21,6 @@ from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.runtime.launch import launch, next_power_of_two
 
 MIN_COLUMNS = 16  # the narrowest operand of `tl.dot`
-TENTATIVE_MARK = 2**30  # Added to a tentative sequence's position, of which kernels only ask whether it is 0.
 
 
 def gated_delta(
@@ -31,18 +31,18 @@ def gated_delta(
     dt_bias: Array,
     state: Array,
     batch: RaggedBatch,
-    tentative: Array | None,
+    norm: GatedNorm | None,
+    drafts: Drafts | None,
     *,
     backend: Backend,
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     (tokens, width), (_, heads, key_dim, value_dim) = qkv.shape, state.shape
     size = tile_sizes(backend, qkv.dtype.itemsize)
     if key_dim > MAX_KEY_DIM:
         raise ValueError(f"the Triton gated delta kernels take key sizes up to {MAX_KEY_DIM}, not {key_dim}")
-    if tokens * max(width, heads * 2 * size.chunk) >= 2**31:
+    gate = PartialSums.of(qkv if norm is None else norm.gate)  # unread without a norm
+    if max(qkv.size, gate.array.size, tokens * heads * 2 * size.chunk) >= 2**31:
         raise ValueError(f"qkv of shape {qkv.shape} is too large for 32-bit offsets: use fewer tokens in a step")
-    if tentative is not None:
-        batch = batch._replace(kv_lengths=batch.kv_lengths + tentative * TENTATIVE_MARK)
     shape: dict[str, Any] = {
         "WIDTH": width,
         "KEY_HEADS": (width - heads * value_dim) // (2 * key_dim),
@@ -53,35 +53,38 @@ def gated_delta(
     gates: dict[str, Any] = {"A_STRIDE": a.array.shape[1], "A_START": a.start}
     gates |= {"B_STRIDE": b.array.shape[1], "B_START": b.start}
 
-    def spans(shortest: int, longest: int, rows: int) -> tuple[Array, Array]:
-        table, count = list_spans(batch, tokens, shortest, longest, rows)
-        return table, count[None]
-
-    def over_states(columns: int, lanes: int, sequences: int) -> dict[str, Any]:
-        """A grid of (block of columns, head, lane), with narrower blocks if `sequences` leave half the card idle."""
-        columns = min(columns, max(next_power_of_two(value_dim), MIN_COLUMNS))
-        idle = 2 * sequences * heads * cdiv(value_dim, columns) <= backend.multiprocessors
-        if idle and not backend.interpreted:
-            columns = MIN_COLUMNS
-        grid = cdiv(value_dim, columns), heads, lanes
-        return {"grid": grid, "backend": backend, "VALUE_DIM": value_dim, "COLUMNS": columns, "LANES": lanes, **shape}
-
-    # Sequences take turns on a few lanes. That is still thousands of programs, and few are spare in a small batch.
-    state_ref = jax.new_ref(state)
-    decodes, count = spans(1, DECODE_TOKENS, DECODE_TOKENS)
+    pools = [jax.new_ref(pool) for pool in ([state] if drafts is None else [state, drafts.held])]
+    # Sequences take turns on a few lanes. That still fills the card, and few programs are spare in a small batch.
+    starts, sequences, lanes = batch.query_starts, len(batch.kv_lengths), backend.multiprocessors // 4
     (out,) = launch(
         delta_decode_kernel,
-        *(qkv, a.array, b.array, a_log, dt_bias, decodes, count, state_ref),
+        *(qkv, a.array, b.array, a_log, dt_bias, starts, batch.kv_lengths, batch.table_rows, pools[0]),
+        *(gate.array, a_log if norm is None else norm.weight),
+        *((starts, starts, a_log) if drafts is None else (drafts.counts, drafts.accepted, pools[1])),  # or unread
         out_types=(jax.ShapeDtypeStruct((tokens, heads, value_dim), qkv.dtype),),
+        grid=(heads, min(sequences, lanes)),
         warps=size.decode_warps,
-        TENTATIVE_MARK=0 if tentative is None else TENTATIVE_MARK,
+        backend=backend,
+        SEQUENCES=max(sequences, lanes),  # Fewer than the lanes need no bound, so they share a build.
+        LANES=lanes,
+        VALUE_DIM=value_dim,
+        COLUMNS=next_power_of_two(value_dim),
+        DRAFTS=0 if drafts is None else drafts.held.shape[1],
+        NORMS=norm is not None,
+        EPS=0.0 if norm is None else float(norm.eps),
+        GATE_STRIDE=gate.array.shape[1],
+        GATE_START=gate.start,
         **gates,
-        **over_states(size.decode_columns, min(len(decodes), backend.multiprocessors // 4), len(decodes)),
+        **shape,
     )
     if not batch.has_prefills(tokens):
-        return out, jax.freeze(state_ref)
+        return out, *map(jax.freeze, pools)
 
-    chunks, count = spans(DECODE_TOKENS + 1, tokens, size.chunk)
+    def spans(rows: int) -> tuple[Array, Array]:
+        table, count = list_spans(batch, tokens, DECODE_TOKENS + 1, tokens, rows)
+        return table, count[None]
+
+    chunks, count = spans(size.chunk)
     mixes, scales = launch(
         delta_solve_kernel,
         *(qkv, a.array, b.array, a_log, dt_bias, chunks, count),
@@ -98,16 +101,29 @@ def gated_delta(
         **gates,
         **shape,
     )
-    prefills, count = spans(DECODE_TOKENS + 1, tokens, tokens)
+    prefills, count = spans(tokens)
+    columns = min(size.scan_columns, max(next_power_of_two(value_dim), MIN_COLUMNS))
+    if 2 * heads * cdiv(value_dim, columns) <= backend.multiprocessors and not backend.interpreted:
+        columns = MIN_COLUMNS  # One prompt would leave half the card idle.
     out_ref = jax.new_ref(out)
     launch(
         delta_scan_kernel,
-        *(qkv, mixes, scales, prefills, count, state_ref, out_ref),
+        *(qkv, mixes, scales, prefills, count, pools[0], out_ref),
+        grid=(cdiv(value_dim, columns), heads, lanes := min(len(prefills), backend.multiprocessors // 8)),
         warps=size.scan_warps,
         stages=size.scan_stages,
+        backend=backend,
+        VALUE_DIM=value_dim,
+        COLUMNS=columns,
+        LANES=lanes,
         TOKENS=tokens,
         CHUNK=size.chunk,
         STAGES=size.scan_stages,
-        **over_states(size.scan_columns, min(len(prefills), backend.multiprocessors // 8), 1),
+        **shape,
     )
-    return jax.freeze(out_ref), jax.freeze(state_ref)
+    out = jax.freeze(out_ref)
+    if norm is not None:  # No program of the scan has a whole head.
+        token = jnp.arange(tokens)[:, None]
+        is_prefill = ((token >= starts[:-1]) & (token < starts[1:]) & (jnp.diff(starts) > DECODE_TOKENS)).any(1)
+        out = jnp.where(is_prefill[:, None, None], norm(out).astype(out.dtype), out)
+    return out, *map(jax.freeze, pools)

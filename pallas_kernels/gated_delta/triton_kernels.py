@@ -7,8 +7,10 @@ keys enter products as they are stored, and their norms scale the results, which
 import triton
 import triton.language as tl
 
+from pallas_kernels import batch
 from pallas_kernels.gated_delta import reference
 
+DECODE_TOKENS = tl.constexpr(batch.DECODE_TOKENS)
 NORM_EPSILON = tl.constexpr(reference.NORM_EPSILON)
 
 
@@ -19,9 +21,15 @@ def delta_decode_kernel(
     b,  # likewise
     a_log,  # [Hv]
     dt_bias,  # [Hv]
-    spans,  # [spans, 4]: first token, end, position of the first token, slot
-    count,  # [1]: of live spans
+    query_starts,  # [SEQUENCES + 1]
+    kv_lengths,  # [SEQUENCES]
+    slots,  # [SEQUENCES]
     state,  # [R, Hv, K, V]
+    gate,  # [T, GATE_STRIDE], with the Hv * V columns from GATE_START on
+    norm_weight,  # [V]
+    draft_counts,  # [SEQUENCES]
+    accepted_counts,  # [SEQUENCES]
+    held,  # [R, DRAFTS, Hv, K + V + 1]
     out,  # [T, Hv, V]
     WIDTH: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -29,41 +37,79 @@ def delta_decode_kernel(
     KEY_DIM: tl.constexpr,
     PADDED_KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr,  # at least V
+    SEQUENCES: tl.constexpr,
     LANES: tl.constexpr,
-    TENTATIVE_MARK: tl.constexpr,  # The positions of tentative sequences start here; 0 if there can be none.
+    DRAFTS: tl.constexpr,  # the most that a slot holds
+    NORMS: tl.constexpr,
+    EPS: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    GATE_START: tl.constexpr,
     A_STRIDE: tl.constexpr,
     A_START: tl.constexpr,
     B_STRIDE: tl.constexpr,
     B_START: tl.constexpr,
 ) -> None:
-    """One program advances COLUMNS columns of one head, token by token, for every LANES-th sequence."""
-    head = tl.program_id(1)
-    for index in range(tl.program_id(2), tl.load(count), LANES):
-        span = spans + index * 4
-        d, column = tl.arange(0, PADDED_KEY_DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-        home, owned, memory = _load_state(state, span, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
-        q_at = head // (HEADS // KEY_HEADS) * KEY_DIM + d
-        v_at = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
-        for token in range(tl.load(span), tl.load(span + 1)):
-            row, at = qkv + token * WIDTH, token * HEADS + head
-            # Loaded as columns, these would impose their layout on the state, at the cost of hundreds of shuffles.
-            q = tl.load(row + q_at, mask=d < KEY_DIM, other=0.0).to(tl.float32)
-            k = tl.load(row + KEY_HEADS * KEY_DIM + q_at, mask=d < KEY_DIM, other=0.0).to(tl.float32)
-            v = tl.load(row + v_at, mask=column < VALUE_DIM, other=0.0).to(tl.float32)
-            raw_a = tl.load(a + token * A_STRIDE + A_START + head)
-            raw_b = tl.load(b + token * B_STRIDE + B_START + head)
-            log_decay, beta = _gates(raw_a, raw_b, tl.load(a_log + head), tl.load(dt_bias + head))
-            q *= _inverse_norm(q, 0) * KEY_DIM**-0.5
-            k *= _inverse_norm(k, 0)
+    """One program advances one head, token by token, for every LANES-th sequence."""
+    HELD: tl.constexpr = KEY_DIM + VALUE_DIM + 1
+    head = tl.program_id(0)
+    # The state takes half of the registers, so addresses must not be hoisted out of these loops.
+    for sequence in tl.range(tl.program_id(1), SEQUENCES, LANES, disable_licm=True):
+        d, column = tl.arange(0, PADDED_KEY_DIM), tl.arange(0, COLUMNS)
+        in_key, in_value = d < KEY_DIM, column < VALUE_DIM
+        start, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+        slot, resumed = tl.load(slots + sequence).to(tl.int64), tl.load(kv_lengths + sequence) > end - start
+        settled, accepted = end, 0
+        if DRAFTS:
+            settled, accepted = end - tl.load(draft_counts + sequence), tl.load(accepted_counts + sequence)
+        if (start < end) & (end - start <= DECODE_TOKENS):
+            home, owned, memory = _load_state(state, slot, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
+            own = held + (slot * (DRAFTS * HEADS) + head) * HELD
+            if DRAFTS:
+                for draft in tl.range(accepted, disable_licm=True):
+                    entry = own + draft * (HEADS * HELD)
+                    key = tl.load(entry + d, mask=in_key, other=0.0)
+                    change = tl.load(entry + KEY_DIM + column, mask=in_value, other=0.0)
+                    memory = memory * tl.load(entry + (HELD - 1)) + key[:, None] * change[None, :]
+                tl.debug_barrier()  # A held draft is read by one warp and overwritten by another.
+            for token in tl.range(start, end, disable_licm=True):
+                queries = qkv + (token * WIDTH + head // (HEADS // KEY_HEADS) * KEY_DIM)
+                values = qkv + (token * WIDTH + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM)
+                # Loaded as columns, these would impose their layout on the state, at the cost of hundreds of shuffles.
+                q = tl.load(queries + d, mask=in_key, other=0.0).to(tl.float32)
+                k = tl.load(queries + KEY_HEADS * KEY_DIM + d, mask=in_key, other=0.0).to(tl.float32)
+                v = tl.load(values + column, mask=in_value, other=0.0).to(tl.float32)
+                raw_a = tl.load(a + token * A_STRIDE + A_START + head)
+                raw_b = tl.load(b + token * B_STRIDE + B_START + head)
+                if NORMS:
+                    gate_at = gate + token * GATE_STRIDE + GATE_START + head * VALUE_DIM + column
+                    z = tl.load(gate_at, mask=in_value, other=0.0).to(tl.float32)
+                    scale = tl.load(norm_weight + column, mask=in_value, other=0.0) * z / (1 + tl.exp(-z))
+                log_decay, beta = _gates(raw_a, raw_b, tl.load(a_log + head), tl.load(dt_bias + head))
+                q_scale = _inverse_norm(q, 0) * KEY_DIM**-0.5
+                k *= _inverse_norm(k, 0)
 
-            memory *= tl.exp(log_decay)
-            memory += k[:, None] * (beta * (v - tl.sum(k[:, None] * memory, 0)))[None, :]
-            result = tl.sum(q[:, None] * memory, 0)
-            tl.store(out + at * VALUE_DIM + column, result.to(out.dtype.element_ty), mask=column < VALUE_DIM)
-        if TENTATIVE_MARK:
-            owned &= tl.load(span + 2) < TENTATIVE_MARK
-        tl.store(home, memory, mask=owned)
+                decay = tl.exp(log_decay)
+                memory *= decay
+                update = beta * (v - tl.sum(k[:, None] * memory, 0))
+                memory += k[:, None] * update[None, :]
+                if DRAFTS:
+                    if token == settled - 1:
+                        tl.store(home, memory, mask=owned)
+                    if token >= settled:
+                        place = own + (token - settled) * (HEADS * HELD)
+                        tl.store(place + d, k, mask=in_key)
+                        tl.store(place + KEY_DIM + column, update, mask=in_value)
+                        tl.store(place + (HELD - 1), decay)
+                # Read again, now from the nearest cache: it would not fit in registers beside the state and the key.
+                q = tl.load(queries + d, mask=in_key, other=0.0, eviction_policy="evict_first").to(tl.float32)
+                result = tl.sum(q[:, None] * memory, 0) * q_scale
+                if NORMS:
+                    result *= tl.rsqrt(tl.sum(result * result, 0) / VALUE_DIM + EPS) * scale
+                target = out + (token * HEADS + head) * VALUE_DIM + column
+                tl.store(target, result.to(out.dtype.element_ty), mask=in_value)
+            if not DRAFTS:
+                tl.store(home, memory, mask=owned)
 
 
 @triton.jit
@@ -73,8 +119,8 @@ def delta_solve_kernel(
     b,  # likewise
     a_log,  # [Hv]
     dt_bias,  # [Hv]
-    spans,  # [chunks, 4]
-    count,  # [1]
+    spans,  # [chunks, 4]: first token, end, position of the first token, slot
+    count,  # [1]: of live spans
     mixes,  # [Hv, T, 2, CHUNK]: a token's weights on its chunk's residuals, for its update and for its output
     scales,  # [Hv, 4, T]: of a token's query and key on the old state, of its key on the new one, and of the old state
     WIDTH: tl.constexpr,
@@ -163,7 +209,8 @@ def delta_scan_kernel(
     for index in tl.range(tl.program_id(2), tl.load(count), LANES, disable_licm=True):
         span, i = spans + index * 4, tl.arange(0, CHUNK)
         d, column = tl.arange(0, PADDED_KEY_DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-        home, owned, memory = _load_state(state, span, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
+        slot, resumed = tl.load(span + 3).to(tl.int64), tl.load(span + 2) > 0
+        home, owned, memory = _load_state(state, slot, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
         values, scale = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM, scales + head * 4 * TOKENS
         end = tl.load(span + 1)
         # With stages named here, Triton also fetches ahead the loads that feed no product.
@@ -198,7 +245,8 @@ def delta_scan_kernel(
 @triton.jit
 def _load_state(
     state,
-    span,
+    slot: tl.tensor,  # int64, as pools outgrow 2**31 elements
+    resumed: tl.tensor,
     head: tl.tensor,
     d: tl.tensor,
     column: tl.tensor,
@@ -207,10 +255,9 @@ def _load_state(
     VALUE_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The pointers, mask and values [PADDED_KEY_DIM, COLUMNS] of a program's block: zeros for a new sequence."""
-    slot = tl.load(span + 3).to(tl.int64)  # Pools outgrow 2**31 elements.
     home = state + (slot * HEADS + head) * (KEY_DIM * VALUE_DIM) + (d[:, None] * VALUE_DIM + column[None, :])
     owned = (d < KEY_DIM)[:, None] & (column < VALUE_DIM)[None, :]
-    return home, owned, tl.load(home, mask=owned & (tl.load(span + 2) > 0), other=0.0)
+    return home, owned, tl.load(home, mask=owned & resumed, other=0.0)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The gated delta rule in plain XLA, at a cost that follows the live tokens and sequences: the CPU path.
+"""The gated delta rule in plain XLA, at a cost that follows the live tokens and sequences.
 
 A loop visits chunks of Q tokens of one sequence and advances that sequence's slot in place. With G the running sum of
 the log decays and D[i, j] = exp(G[i] - G[j]) for j <= i, a chunk does at once what its tokens would do in turn:
@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.batch import DECODE_TOKENS, RaggedBatch
-from pallas_kernels.gated_delta.reference import NORM_EPSILON
+from pallas_kernels.batch import DECODE_TOKENS, Drafts, RaggedBatch
+from pallas_kernels.gated_delta.reference import NORM_EPSILON, GatedNorm
 from pallas_kernels.paged_attention.plan import list_spans
 
 CHUNK_TOKENS = 32
@@ -34,8 +34,9 @@ def gated_delta(
     dt_bias: Array,
     state: Array,
     batch: RaggedBatch,
-    tentative: Array | None,
-) -> tuple[Array, Array]:
+    norm: GatedNorm | None,
+    drafts: Drafts | None,
+) -> tuple[Array, ...]:
     tokens, (_, heads, key_dim, value_dim) = len(qkv), state.shape
     spare = CHUNK_TOKENS - 1 if batch.has_prefills(tokens) else 0
     qk, values = jnp.split(qkv.astype(jnp.float32), [qkv.shape[1] - heads * value_dim], axis=1)
@@ -49,13 +50,8 @@ def gated_delta(
         for array in (qk, values.reshape(tokens, heads, value_dim), gates)
     ]
 
-    def spans(shortest: int, longest: int, width: int, chosen: Array | None = None) -> tuple[Array, Array]:
-        table, count = list_spans(batch, tokens, shortest, longest, width)
-        if chosen is None:
-            return table, count
-        sequence = (table[:, :1] >= batch.query_starts[1:-1]).sum(1)
-        kept = chosen[sequence] & (jnp.arange(len(table)) < count)
-        return table[jnp.argsort(~kept, stable=True)], kept.sum()
+    def spans(shortest: int, longest: int, width: int) -> tuple[Array, Array]:
+        return list_spans(batch, tokens, shortest, longest, width)
 
     def advance(carry: tuple[Array, Array], table: Array, count: Array, width: int) -> tuple[Array, Array]:
         def visit(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -65,41 +61,75 @@ def gated_delta(
             if width > 1:  # Rows of zeros leave the state as it is, and hide a neighbour's NaN.
                 live = jnp.arange(width) < end - first
                 rows = [jnp.where(jnp.expand_dims(live, range(1, array.ndim)), array, 0) for array in rows]
-            result, memory = (_chunk if width > 1 else _token)(_slice(state, slot, 1)[0], position > 0, *rows)
+            result, memory, *_ = (_chunk if width > 1 else _token)(_slice(state, slot, 1)[0], position > 0, *rows)
             return _update(out, result, first), _update(state, memory[None], slot)
 
         return lax.fori_loop(0, count, visit, carry)
 
-    def look_ahead(out: Array, state: Array, table: Array, count: Array) -> Array:
-        """The outputs of tentative sequences, each from a copy of its own slot."""
+    def look_ahead(out: Array, state: Array, drafts: Drafts) -> tuple[Array, Array]:
+        """The drafts' outputs, from a copy of each slot's state, and what is held of them."""
 
-        def step(token: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            result, memory = _token(carry[1], jnp.array(True), *(_slice(array, token, 1) for array in inputs))
-            return _update(carry[0], result, token), memory
+        def visit(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            first, end, slot = _slice(table, index, 1)[0]
 
-        def visit(index: Array, out: Array) -> Array:
-            first, end, _, slot = _slice(table, index, 1)[0]
-            return lax.fori_loop(first, end, step, (out, _slice(state, slot, 1)[0]))[0]
+            def step(token: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+                out, held, memory = carry
+                result, memory, kept = _token(memory, jnp.array(True), *(_slice(array, token, 1) for array in inputs))
+                held = lax.dynamic_update_slice(held, kept[None, None], (slot, token - first, 0, 0))
+                return _update(out, result, token), held, memory
 
-        return lax.fori_loop(0, count, visit, out)
+            return lax.fori_loop(first, end, step, (*carry, _slice(state, slot, 1)[0]))[:2]
 
+        ends = batch.query_starts[1:]
+        table, count = _chosen(jnp.stack([ends - drafts.counts, ends, batch.table_rows], 1), drafts.counts > 0)
+        return lax.fori_loop(0, count, visit, (out, drafts.held))
+
+    decodes, count = spans(1, DECODE_TOKENS, 1)
+    if drafts is not None:
+        state = _catch_up(state, batch, drafts)
+        decodes, count = _chosen(decodes, (drafts.rank(batch, decodes[:, 0]) < 0) & (jnp.arange(len(decodes)) < count))
     carry = jnp.zeros_like(inputs[1]), state
     if batch.has_prefills(tokens):
         carry = advance(carry, *spans(DECODE_TOKENS + 1, tokens, CHUNK_TOKENS), CHUNK_TOKENS)
-    out, state = advance(carry, *spans(1, DECODE_TOKENS, 1, None if tentative is None else ~tentative), 1)
-    if tentative is not None:
-        out = look_ahead(out, state, *spans(1, DECODE_TOKENS, DECODE_TOKENS, tentative))
-    return (out[:tokens] * key_dim**-0.5).astype(qkv.dtype), state
+    out, *pools = advance(carry, decodes, count, 1)
+    if drafts is not None:
+        out, held = look_ahead(out, pools[0], drafts)
+        pools.append(held)
+    out = out[:tokens] * key_dim**-0.5
+    return (out if norm is None else norm(out)).astype(qkv.dtype), *pools
 
 
-def _token(memory: Array, resumed: Array, qk: Array, values: Array, gates: Array) -> tuple[Array, Array]:
-    """`_chunk` for Q = 1, with one pass over the state to read it and one to update it."""
+def _chosen(table: Array, kept: Array) -> tuple[Array, Array]:
+    """The table with those rows first, and their count."""
+    return table[jnp.argsort(~kept, stable=True)], kept.sum()
+
+
+def _catch_up(state: Array, batch: RaggedBatch, drafts: Drafts) -> Array:
+    """Applies the accepted drafts, in one pass over each state that has any."""
+    key_dim, rank = state.shape[2], jnp.arange(drafts.held.shape[1])[:, None]
+    is_due = (drafts.accepted > 0) & (jnp.diff(batch.query_starts) > 0)
+    table, count = _chosen(jnp.stack([drafts.accepted, batch.table_rows], 1), is_due)
+
+    def visit(index: Array, state: Array) -> Array:
+        accepted, slot = _slice(table, index, 1)[0]
+        held = jnp.where(rank[..., None] < accepted, _slice(drafts.held, slot, 1)[0], 0)  # [D, Hv, K + V + 1]
+        decays = jnp.where(rank < accepted, held[..., -1], 1)
+        later = jnp.where((rank < rank.T)[..., None], decays, 1).prod(1)  # [D, Hv]: of the drafts after each
+        added = _einsum("dhk,dhv->hkv", held[..., :key_dim] * later[..., None], held[..., key_dim:-1])
+        return _update(state, decays.prod(0)[:, None, None] * _slice(state, slot, 1) + added, slot)
+
+    return lax.fori_loop(0, count, visit, state)
+
+
+def _token(memory: Array, resumed: Array, qk: Array, values: Array, gates: Array) -> tuple[Array, ...]:
+    """`_chunk` for Q = 1, with one pass over the state to read it and one to update it; then the token's held form."""
     qk = qk[0].swapaxes(0, 1).repeat(len(memory) // qk.shape[2], axis=0)  # [Hv, 2, K]
     decay, beta = jnp.exp(gates[0, 0, :, None]), gates[0, 1, :, None]
     recalled = jnp.where(resumed, _einsum("hxk,hkv->hxv", qk, memory), 0)
     update = beta * (values[0] - decay * recalled[:, 1])
     out = decay * recalled[:, 0] + (qk[:, 0] * qk[:, 1]).sum(1, keepdims=True) * update
-    return out[None], jnp.where(resumed, decay[:, :, None] * memory, 0) + qk[:, 1, :, None] * update[:, None, :]
+    memory = jnp.where(resumed, decay[:, :, None] * memory, 0) + qk[:, 1, :, None] * update[:, None, :]
+    return out[None], memory, jnp.hstack([qk[:, 1], update, decay])
 
 
 def _chunk(memory: Array, resumed: Array, qk: Array, values: Array, gates: Array) -> tuple[Array, Array]:

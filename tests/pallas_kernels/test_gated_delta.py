@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.gated_delta import gated_delta, tiles
+from pallas_kernels.gated_delta import GatedNorm, gated_delta, tiles
 from tests.support.delta_cases import DELTA_CASES, MIXED, assert_close, assert_matches_reference, delta_inputs, run
 
 
@@ -36,6 +36,14 @@ def test_matches_reference(backend, name):
     assert_matches_reference(delta_inputs(**DELTA_CASES[name]), backend)
 
 
+def test_the_gated_norm_follows_in_decodes_and_prefills_alike(backend):
+    inputs, rng = delta_inputs(MIXED, tokens=128), np.random.default_rng(1)
+    gate, weight = rng.standard_normal((128, 6, 16), np.float32), rng.standard_normal(16, np.float32)
+    y, state = run(inputs, None)
+    expected = y / np.sqrt((y * y).mean(2, keepdims=True) + 1e-4) * weight * gate / (1 + np.exp(-gate))
+    assert_close(run(inputs, backend, norm=GatedNorm(gate.reshape(128, -1), weight, 1e-4)), (expected, state), inputs)
+
+
 @pytest.mark.slow
 def test_more_prefills_than_lanes(backend):
     assert_matches_reference(delta_inputs([(17, 17), (18, 30), (19, 19), (40, 41), (17, 18)], tokens=128), backend)
@@ -52,7 +60,7 @@ def test_tiles_of_other_gpus(capability):
 @pytest.mark.triton
 def test_float32_tiles_of_a_gpu(monkeypatch):
     """The interpreter otherwise keeps the 16-bit tiles."""
-    monkeypatch.setitem(tiles.SIXTEEN_BIT, 90, tiles.FLOAT32._replace(scan_columns=16, decode_columns=16))
+    monkeypatch.setitem(tiles.SIXTEEN_BIT, 90, tiles.FLOAT32._replace(scan_columns=16))
     inputs = delta_inputs(MIXED, heads=2, value_dim=32)
     got = jax.jit(lambda *arguments: gated_delta(*arguments, backend=Backend("interpret")))(*inputs)
     assert_close(got, run(inputs, None), inputs)
@@ -66,6 +74,7 @@ def test_float32_tiles_of_a_gpu(monkeypatch):
         ({"b": np.zeros((2, 2), np.float32)}, r"b must be float32 of shape \(2, 6\)"),
         ({"a_log": np.zeros(6, np.float16)}, "a_log must be float32"),
         ({"state": np.zeros((2, 6, 32, 16), np.float16)}, "state must be float32"),
+        ({"norm": GatedNorm(np.zeros((2, 96)), np.zeros(96), 1)}, r"do not fit outputs of shape \(2, 6, 16\)"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.batch import Drafts
 from tests.support.delta_cases import MIXED, assert_close, conv_inputs, delta_inputs, operation, run
 from tests.support.kernel_cases import ragged_batch
 
@@ -56,46 +57,86 @@ def test_nan_in_one_sequence_reaches_no_other(backend, make):
         np.testing.assert_array_equal(np.delete(state, slots[spoiled], 0), np.delete(clean_state, slots[spoiled], 0))
 
 
-def check_tentative(make, backend):
-    inputs = make([(1, 300), (70, 200), (16, 20), (2, 2), (5, 6), (3, 9), (1, 2)], tokens=128)
-    slots = np.asarray(inputs.batch.table_rows)
-    expected_out, advanced = run(inputs, backend)
-    # The last entry is padding, which names the slot of the first sequence.
-    for chosen in ([2, 4, 6, 7], [0, 5], []):
-        out, state = run(inputs, backend, tentative=np.isin(np.arange(8), chosen))
-        expected_state, kept = advanced.copy(), slots[[sequence for sequence in chosen if sequence < 7]]
-        expected_state[kept] = inputs.state[kept]
-        assert_close((out, state), (expected_out, expected_state), inputs)
-        np.testing.assert_array_equal(state[kept], inputs.state[kept])
+def empty_drafts(inputs, most):
+    """The slots hold NaN, which nothing may read."""
+    entry = (
+        inputs.state.shape[2:] if inputs.state.ndim == 3 else (inputs.state.shape[1], sum(inputs.state.shape[2:]) + 1)
+    )
+    none = np.zeros(len(inputs.batch.kv_lengths), np.int32)
+    return Drafts(none, none, np.full((len(inputs.state), most, *entry), np.nan, np.float32))
 
 
-def test_tentative_sequences_get_their_outputs_and_keep_their_slots(backend, make):
-    check_tentative(make, backend)
+def check_drafts(make, backend):
+    """Three sequences decode beside a prompt, each with (drafts, accepted) in a step, or None to sit it out."""
+    whole = make([(40, 45), (40, 41), (40, 90)], tokens=128)
+    slots, firsts, done = np.asarray(whole.batch.table_rows)[:3], np.array([5, 1, 50]), np.zeros(3, int)
+    script = [
+        [(8, 8), (3, 0), (1, 1)],
+        [(8, 2), None, (0, 0)],
+        [None, (8, 7), (2, 2)],
+        [(0, 0), (5, 1), None],
+        [(4, 4), (2, 0), (8, 3)],
+        [(0, 0), (0, 0), (0, 0)],
+    ]
+    state, held, owed = whole.state, empty_drafts(whole, 8).held, np.zeros(3, np.int32)
+    spare, got = np.setdiff1d(np.arange(len(state)), slots)[0], np.zeros_like(run(whole, backend)[0])
+    for turn in script:
+        rows = [row for row in range(3) if turn[row]]
+        drafts, accepted = np.array([turn[row] for row in rows], np.int32).T
+        # Rejected drafts, the prompt and padding are all NaN, as the last of `whole`'s tokens is.
+        runs = [
+            [*(40 * row + done[row] + np.arange(1 + right)), *[127] * (count - right)]
+            for row, count, right in zip(rows, drafts, accepted, strict=True)
+        ]
+        tokens = np.concatenate([*runs, [127] * 128])[:128]
+        sequences = [(len(own), firsts[row] + done[row] + len(own)) for row, own in zip(rows, runs, strict=True)]
+        batch = ragged_batch([*sequences, (20, 20)], [*slots[rows], spare], 8)
+        step = map_tokens(lambda array, tokens=tokens: array[tokens], whole)._replace(state=state, batch=batch)
+        columns = (np.pad(column, (0, 8 - len(rows))) for column in (drafts, owed[rows]))
+        out, state, held = run(step, backend, drafts=Drafts(*columns, held))
+        got[tokens], owed[rows] = out, accepted
+        done[rows] += 1 + accepted
+    stood = np.concatenate([40 * row + np.arange(done[row]) for row in range(3)])
+    plain = map_tokens(lambda array: array[np.r_[stood, [127] * 128][:128]], whole)
+    plain = plain._replace(batch=ragged_batch(list(zip(done, firsts + done, strict=True)), slots, 8))
+    state = state.copy()
+    state[spare] = whole.state[spare]
+    assert_close((got[np.r_[stood, [127] * 128][:128]], state), run(plain, None), plain)
+    assert np.isnan(np.delete(held, slots, 0)).all()
+
+
+def test_state_follows_just_the_accepted_drafts(backend, make):
+    check_drafts(make, backend)
 
 
 @pytest.mark.slow
-def test_tentative_sequences_in_the_reference(make):
-    check_tentative(make, None)
-
-
-@pytest.mark.parametrize("tentative", [np.zeros(2, bool), np.zeros(1, np.int32)])
-def test_tentative_needs_one_flag_for_each_sequence(make, tentative):
-    with pytest.raises(ValueError, match=r"tentative must be bool of shape \(1,\)"):
-        run(make([(1, 2)]), Backend("xla"), tentative=tentative)
+def test_so_it_does_in_the_reference(make):
+    check_drafts(make, None)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "tentative"),
-    [(1, None), pytest.param(2, None, marks=pytest.mark.slow), (64, None), (8, np.ones(8, bool))],
+    "change", [{"counts": np.zeros(2, np.int32)}, {"accepted": np.zeros(1, bool)}, {"held": np.zeros((3, 2, 7), "f")}]
 )
-def test_xla_never_copies_the_pool(make, tokens, tentative):
+def test_drafts_that_do_not_fit_are_named(make, change):
+    inputs = make([(1, 2)])
+    with pytest.raises(ValueError, match=f"the drafts' {next(iter(change))} must be"):
+        run(inputs, Backend("xla"), drafts=empty_drafts(inputs, 2)._replace(**change))
+
+
+@pytest.mark.parametrize(("tokens", "most"), [(1, 0), pytest.param(2, 0, marks=pytest.mark.slow), (64, 0), (8, 3)])
+def test_xla_never_copies_the_pool(make, tokens, most):
     inputs = make([(1, 2)], tokens=tokens, dtype="bfloat16")
-    pool = jax.ShapeDtypeStruct((79193, *inputs.state.shape[1:]), np.float32)  # a size that nothing else has
-    step = jax.jit(operation(type(inputs), Backend("xla")), donate_argnums=inputs._fields.index("state"))
-    compiled = step.lower(*inputs._replace(state=pool), tentative=tentative).compile()
+    pools = [inputs.state, *[empty_drafts(inputs, most).held] * bool(most)]
+    pools = [jax.ShapeDtypeStruct((79193, *pool.shape[1:]), np.float32) for pool in pools]  # Nothing else is as long.
+
+    def step(pools, inputs, drafts):
+        drafts = drafts._replace(held=pools[1]) if most else None
+        return operation(type(inputs), Backend("xla"))(*inputs._replace(state=pools[0]), drafts=drafts)
+
+    compiled = jax.jit(step, donate_argnums=0).lower(pools, inputs, empty_drafts(inputs, 1)).compile()
     memory = compiled.memory_analysis()
-    assert memory.alias_size_in_bytes == 4 * pool.size
-    assert memory.temp_size_in_bytes < pool.size // 4
+    assert memory.alias_size_in_bytes == sum(4 * pool.size for pool in pools)
+    assert memory.temp_size_in_bytes < pools[0].size // 4
     assert not re.search(r"\[79193,[\d,]*\]\S* copy\(", compiled.as_text())
 
 

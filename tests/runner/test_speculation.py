@@ -20,6 +20,8 @@ from jaxserve.config.flags import parse_flags
 from jaxserve.config.speculation import Speculation, read_speculation
 from jaxserve.engine.plan import NO_DRAFT
 from jaxserve.engine.request import Request, Sampling
+from jaxserve.engine.step import Step
+from jaxserve.layers.cache import States
 from jaxserve.runner.drafters import mtp, ngram
 from tests.runner.test_prefix_cache import random_tokens, warm_and_cold
 from tests.server.test_talking import check_every_case
@@ -37,6 +39,16 @@ ONE_SIZE = SMALL | {"max_num_batched_tokens": 16}  # Each size of step compiles 
 
 def drafting_llm(folder, method, drafts, **options):
     return LLM(folder, speculative_config={"method": method, "num_speculative_tokens": drafts}, **ONE_SIZE | options)
+
+
+def assert_proposing_touches_no_recurrent_state(llm):
+    propose = llm._local.engine.runner._programs.propose
+    arguments, program = propose.arguments(propose.sizes[0]), propose.trace(propose.sizes[0]).jaxpr.jaxpr
+    states = set(map(id, jax.tree.leaves([pool for pool in arguments[0].cache.pools if isinstance(pool, States)])))
+    inputs = zip(program.invars, jax.tree.leaves(arguments), strict=True)
+    recurrent = {id(variable) for variable, leaf in inputs if id(leaf) in states}
+    assert recurrent
+    assert recurrent.isdisjoint(id(operand) for equation in program.eqns for operand in equation.invars)
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +105,7 @@ def test_a_seeded_head_changes_no_token(tmp_path, drafts):
     llm = drafting_llm(make_checkpoint("qwen3_5", tmp_path, draft_head=True), "qwen3_next_mtp", drafts)
     check_cases(llm, golden_cases("qwen3_5"), ignore_eos=True)
     assert llm._local.engine.stats().draft_tokens > 0
+    assert_proposing_touches_no_recurrent_state(llm)
 
 
 @given(
@@ -125,6 +138,30 @@ def test_recurrent_state_follows_just_the_accepted_drafts(hybrid):  # fault S1
         for sequence in engine.scheduler.running:  # Having seen no drafts, the scheduler leaves no place for any.
             sequence.drafts = [0] if len(engine.runner.steps) % 2 else []
     assert engine.runner.steps[1:9] == [(3, 0), (0, 0), (3, 1), (0, 0), (3, 2), (0, 0), (3, 3), (0, 0)]
+    (got,) = run(engine, earlier=updates)
+    assert got.tokens == output
+    assert got.logprobs == pytest.approx(case["output_logprobs"], abs=TOLERANCE)
+
+
+def test_accepted_drafts_wait_for_their_own_request_and_reach_no_other(hybrid):
+    """A request sits out a step with accepted drafts in its slot. It leaves with more there, and takes it again."""
+    assert_proposing_touches_no_recurrent_state(hybrid)
+    case, started = golden_cases("qwen3_5")[-1], hybrid._local.engine
+    prompt, output, engine = case["prompt_token_ids"], case["output_token_ids"], tightened(started, chunk=16, slots=1)
+    engine.runner = scripted = ScriptedDrafts(started.runner, lambda done: output[done : done + 3])
+    engine.add(Request(0, prompt, Sampling(len(output), logprobs=0)))
+    updates = []
+    while (3, 3) not in scripted.steps:
+        updates += engine.step()
+    padding = Step(0).finish([]).plan  # Its rows all name the request's slot.
+    started.runner.forward(padding)
+    started.runner.sample(padding, {})()
+    updates += engine.step()
+    engine.pause(0)  # It resumes as after a preemption, from its snapshot.
+    updates += engine.step()
+    assert scripted.steps[-2:] == [(3, 3)] * 2
+    engine.resume(0)
+    scripted.script = lambda done: None
     (got,) = run(engine, earlier=updates)
     assert got.tokens == output
     assert got.logprobs == pytest.approx(case["output_logprobs"], abs=TOLERANCE)

@@ -54,7 +54,7 @@ SLIDING = AttentionCall(BF16, 4, 2, 256, 16, 1024, 1.0, 4096)  # an eighth of Ge
 FULL = AttentionCall(BF16, 16, 2, 256, 16, None, 1 / 16, 8192)
 LINEAR = LinearCall(BF16, 1024, 2048, BLOCK_FP8, "rounded", is_large=True)
 MIXTURE = MoeCall(BF16, 256, 8, 2048, 128, "silu", BLOCK_FP8, BLOCK_FP8)
-DELTA, CONV = DeltaCall(BF16, 2048, 8, 128, 128, drafts=True), ConvCall(BF16, 2048, 4, drafts=True)
+DELTA, CONV = DeltaCall(BF16, 2048, 8, 128, 128, drafts=3, eps=1e-6), ConvCall(BF16, 2048, 4, drafts=3)
 WRITE, ROUTE = (
     WriteCall(BF16, 2, 256, 16, Heads(16, True, "kv", 1e-6, 1), 64),
     RouteCall(jnp.dtype("float32"), 256, 8, True),
@@ -144,8 +144,12 @@ def one_nan_in_a_product(kernel, **arguments):
     return [PartialSums.of(kernel(**arguments)[0].total().at[2, 2].set(jnp.nan))]
 
 
-def drafts_kept(kernel, tentative, **rest):
-    return kernel(tentative=None, **rest)
+def drafts_kept(kernel, drafts, **rest):
+    return kernel(drafts=drafts._replace(counts=0 * drafts.counts), **rest)
+
+
+def rejected_draft_applied(kernel, drafts, **rest):
+    return kernel(drafts=drafts._replace(accepted=drafts.accepted.at[1].add(1)), **rest)
 
 
 def state_forgotten(kernel, state, **rest):
@@ -201,6 +205,8 @@ def raises(kernel, **arguments):
         pytest.param(SLIDING, window_too_short, marks=slow),
         pytest.param(SLIDING, page_read_twice, marks=slow),
         pytest.param(DELTA, drafts_kept, marks=slow),
+        pytest.param(DELTA, rejected_draft_applied, marks=heavy),
+        pytest.param(CONV, rejected_draft_applied, marks=slow),
         pytest.param(CONV, state_forgotten, marks=slow),
         pytest.param(WRITE, write_skipped, marks=slow),
         pytest.param(FP8_SLIDING, scales_of_the_first_head, marks=slow),
@@ -407,7 +413,7 @@ def test_the_check_calls_each_kernel_as_the_model_does(plant, monkeypatch, share
             if isinstance(leaf, PartialSums):
                 return leaf.shape[1:]
             by_token = "x", "q", "qkv", "experts", "weights", "cos", "sin", "slots"
-            return leaf.shape[name in ("pool", "page_table", "state", "tentative", *by_token) :], leaf.dtype
+            return leaf.shape[name in ("pool", "page_table", "state", "drafts", *by_token) :], leaf.dtype
 
         described = {
             name: jax.tree.map(

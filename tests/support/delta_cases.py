@@ -145,16 +145,15 @@ def _slots(
 
 
 @functools.cache
-def operation(kind: type, backend: Backend | None) -> Callable[..., tuple[jax.Array, jax.Array]]:
+def operation(kind: type, backend: Backend | None) -> Callable[..., tuple[jax.Array, ...]]:
     """The jitted operation that takes inputs of this kind. `backend` None is the reference."""
     if backend is None:
         return jax.jit(conv_reference.causal_conv if kind is ConvInputs else delta_reference.gated_delta)
     return jax.jit(functools.partial(causal_conv if kind is ConvInputs else gated_delta, backend=backend))
 
 
-def run(inputs: ConvInputs | DeltaInputs, backend: Backend | None, **options: Any) -> tuple[np.ndarray, np.ndarray]:
-    out, state = operation(type(inputs), backend)(*inputs, **options)
-    return np.asarray(out), np.asarray(state)
+def run(inputs: ConvInputs | DeltaInputs, backend: Backend | None, **options: Any) -> tuple[np.ndarray, ...]:
+    return tuple(map(np.asarray, operation(type(inputs), backend)(*inputs, **options)))
 
 
 def assert_matches_reference(inputs: ConvInputs | DeltaInputs, backend: Backend) -> float:

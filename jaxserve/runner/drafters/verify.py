@@ -1,6 +1,7 @@
 """What follows sampling when there are drafts: take back those that were rejected, and propose the next.
 
-A draft is accepted when it equals the token that was sampled at its position, so a poor one costs only time.
+A draft is accepted when it equals the token that was sampled at its position, so a poor one costs only time. Taking
+one back only shortens the slot's length: recurrent layers apply the accepted ones as the slot's next step begins.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -71,21 +72,10 @@ def propose(
     sampled_slots = jnp.where(samples, slots, len(sampler.upcoming))
 
     cache = cache._replace(tables=cache.tables._replace(lengths=cache.tables.lengths.at[slots].add(-rejected)))
-    cache = _replay(model, cache, inputs, rejected, static)
     step = Verified(inputs, hidden, rejected, following, sampled_slots, proposes)
     state, drafts = drafter(model, state._replace(cache=cache), step, static)
     upcoming = sampler.upcoming.at[sampled_slots, 1:].set(drafts, mode="drop")
     return state._replace(sampler=sampler._replace(upcoming=upcoming)), drafts
-
-
-def _replay(model: CausalLM, cache: CacheState, inputs: Inputs, rejected: jax.Array, static: StaticArgs) -> CacheState:
-    """A row with drafts left its recurrent state alone. Now that state advances over the tokens that stand."""
-    rows, width = inputs.rows, static.capacity.drafts + 1
-    counts = jnp.where(rows.column("drafts") > 0, rows.column("count") - rejected, 0)
-    starts, tokens = inputs.placed.batch.kv_lengths - rows.column("count"), min(len(inputs.tokens), len(counts) * width)
-    placed, _ = place_rows(rows.column("slot"), starts, counts, tokens, cache, static, width)
-    step, slots = placed.context(cache.tables.pages, static), placed.batch.table_rows[placed.rows]
-    return cache._replace(pools=model.replay(cache.pools, slots, placed.ranks, step))
 
 
 def place_rows(

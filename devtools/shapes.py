@@ -51,3 +51,37 @@ def shortened(config, layers):
     if "layer_types" in text:
         del text["layer_types"][layers:]
     return config
+
+
+# The sizes of two published draft models.
+DRAFT_MODELS = {
+    "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3": {
+        "speculators_model_type": "eagle3",
+        "draft_vocab_size": 32000,
+        "norm_before_residual": True,
+        "transformer_layer_config": LLAMA_8B | {"num_hidden_layers": 1},
+    },
+    "google/gemma-4-26B-A4B-it-assistant": {
+        "architectures": ["Gemma4AssistantForCausalLM"],
+        "backbone_hidden_size": 2816,
+        "text_config": {
+            "attention_k_eq_v": True,
+            "global_head_dim": 512,
+            "head_dim": 256,
+            "hidden_size": 1024,
+            "intermediate_size": 8192,
+            "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+            "max_position_embeddings": 262144,
+            "num_attention_heads": 16,
+            "num_global_key_value_heads": 2,
+            "num_hidden_layers": 4,
+            "num_key_value_heads": 8,
+            "rope_parameters": {
+                "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1e6, "rope_type": "proportional"},
+                "sliding_attention": {"rope_theta": 1e4},
+            },
+            "sliding_window": 1024,
+            "vocab_size": 262144,
+        },
+    },
+}

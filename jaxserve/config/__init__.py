@@ -140,7 +140,7 @@ class SchedulingOptions:
     enable_prefix_caching: bool = option(True, "reuse what earlier requests computed for the same first tokens")
     speculative_config: JsonObject = option(
         {},
-        "method (mtp or ngram) and num_speculative_tokens",
+        "method (mtp, eagle3 or ngram), model (a draft model) and num_speculative_tokens",
         short="-sc",
         idle=IDLE_KEYS,
         why_idle="it tunes how vLLM drafts",

@@ -40,7 +40,7 @@ class Attention(nnx.Module):
     k_scale: Weight | None = None  # An FP8 cache holds keys and values divided by these, if the checkpoint has them.
     v_scale: Weight | None = None
 
-    def __init__(self, width: int, style: AttentionStyle, dtype: DTypeLike) -> None:
+    def __init__(self, width: int, style: AttentionStyle, dtype: DTypeLike, inputs: int | None = None) -> None:
         heads, kv_heads, head_dim = style.heads, style.cache.kv_heads, style.cache.head_dim
         if heads % kv_heads:
             raise StartupError(f"config.json has {heads} attention heads, which {kv_heads} KV heads do not divide.")
@@ -49,7 +49,7 @@ class Attention(nnx.Module):
         parts: dict[str, Dim] = {"q_proj": Axis("heads", heads, head_dim * (1 + style.gated))}
         parts |= {f"{letter}_proj": Axis("kv_heads", kv_heads, head_dim) for letter in style.projects}
         self.projected_width = sum(map(WHOLE.width, parts.values()))
-        self.qkv = Linear(parts, width, dtype, bias=style.bias or style.qkv_bias)
+        self.qkv = Linear(parts, inputs or width, dtype, bias=style.bias or style.qkv_bias)
         self.out = Linear({"o_proj": width}, Axis("heads", heads, head_dim), dtype, bias=style.bias)
         self.q_norm = RMSNorm(head_dim, style.qk_norm) if style.qk_norm else None
         self.k_norm = RMSNorm(head_dim, style.qk_norm) if style.qk_norm and style.projects else None

@@ -11,6 +11,7 @@ from jaxserve.config.pooling import Pooling
 from jaxserve.errors import StartupError
 from jaxserve.models import gemma4, gemma4_unified, llama, mistral, qwen2, qwen3, qwen3_5
 from jaxserve.models.base import CausalLM
+from jaxserve.models.drafts import kind_of_draft
 from jaxserve.models.hf_config import HFConfig
 from jaxserve.models.pooling import add_pooling
 from jaxserve.weights.dividing import divide
@@ -57,6 +58,10 @@ def build_model(
     which gives the image processor's settings, the model has its vision tower; `whole_tower` copies that to every
     device.
     """
+    if kind_of_draft(config_json):
+        raise StartupError(
+            """This is a draft model. Serve its target, and name this in --speculative-config '{"model": ...}'."""
+        )
     config = HFConfig(config_json)
     names = list(map(str, config.optional("architectures", list, [])))
     causal = (_OTHER_CLASSES.sub("ForCausalLM", name) for name in names)
@@ -87,6 +92,8 @@ def build_model(
     if processor_overrides and read_processor and not model.tower:
         raise StartupError(f"--mm-processor-kwargs has no effect, since only text is served. {model.why_no_images}")
     divide(model, split)
+    if model.draft_model:
+        model.draft_model.add_shortlist(model)
     return model
 
 

@@ -13,11 +13,13 @@ from jaxserve.errors import StartupError
 from jaxserve.layers.cache import Cache, StepContext
 from jaxserve.layers.linear import Embedding, Head
 from jaxserve.layers.norm import StreamNorm
+from jaxserve.layers.shortlist import Candidates, Shortlist
 from jaxserve.models.hf_config import HFConfig
 from jaxserve.models.vision.base import Tower
 from jaxserve.weights.packing import Unused
 from jaxserve.weights.split import WHOLE
 from jaxserve.weights.weight import Weight
+from jaxserve.weights.with_draft import DRAFT
 from pallas_kernels.backend import Backend
 
 
@@ -53,7 +55,7 @@ class CausalLM(nnx.Module):
     activation_width: int  # the values that one token holds at once in the widest layer, to size the workspace
     caches: tuple[Cache, ...]
     cache_of_layer: tuple[int, ...]  # an index into `caches`
-    has_draft_head = False
+    draft_model: "DraftModel | None" = None
     is_made_for_fp8_cache = False
     generates = True  # This and the next three are set by `add_pooling`.
     pools = False
@@ -88,29 +90,79 @@ class CausalLM(nnx.Module):
         """[T] ids give the first layer's stream, and what all layers share."""
         raise NotImplementedError
 
+    @property
+    def head(self) -> Embedding | Head:
+        return self.model.embed_tokens if self.lm_head is None else self.lm_head
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.draft_model.taps if self.draft_model else ()
+
     def final_hidden(self, stream: Any) -> jax.Array:
         """The last layer's stream gives the [T, D] states that the head reads."""
         return stream.normed
 
     def logits(self, hidden: jax.Array, backend: Backend) -> jax.Array:
         """[S, D] gives [S, V] in float32."""
-        return (self.model.embed_tokens if self.lm_head is None else self.lm_head).logits(hidden, self.split, backend)
+        return self.head.logits(hidden, self.split, backend)
 
     def add_draft_head(self, config: HFConfig) -> None:
-        """The head's cache comes last in `caches`."""
+        """Attaches the checkpoint's own."""
         raise StartupError("This model has no MTP head. The method ngram in --speculative-config works for any model.")
 
-    def draft(
+    def attach(self, draft: "DraftModel") -> None:
+        self.draft_model = draft
+        self.caches += draft.caches
+        # Each tap is kept through the later layers, and then joined to the others.
+        tapped = 2 * len(draft.taps) * self.hidden_size
+        self.activation_width = max(self.activation_width, draft.activation_width) + tapped
+
+
+class Drafted(NamedTuple):
+    final: jax.Array  # [T, any] what the draft model's head reads
+    carried: jax.Array  # [T, any] the state that it takes with the token that this gives
+    pools: list[Any]
+
+
+class DraftModel(nnx.Module):
+    """Guesses the token after next, from a state of the target and the next token."""
+
+    name = DRAFT  # what the checkpoint calls it
+    taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads; with none, it reads the final states
+    caches: tuple[Cache, ...] = ()  # its own, which come last in the target's
+    cache_of_layer: tuple[int, ...]  # an index into the target's `caches`
+    activation_width = 0
+    shortlist: Shortlist | None = None
+
+    def enter(self, features: jax.Array, step: StepContext) -> jax.Array:
+        """The target's [T, taps * D] or final [T, D] states give those that it takes."""
+        return features
+
+    def __call__(
         self,
+        target: CausalLM,
         tokens: jax.Array,
         hidden: jax.Array,
         positions: jax.Array,
         images: ImageInputs | None,
-        pool: jax.Array,
+        pools: list[Any],
         step: StepContext,
-    ) -> tuple[jax.Array, jax.Array]:
-        """From [T, D] final states and the token after each, states whose logits are for the token after that."""
+    ) -> Drafted:
+        """For [T] states at these positions, and the token after each."""
         raise NotImplementedError
+
+    def head(self, target: CausalLM) -> Embedding | Head:
+        return target.head
+
+    def add_shortlist(self, target: CausalLM) -> None:
+        """Once it is known how the head is stored and divided."""
+        if Shortlist.suits(head := self.head(target)):
+            self.shortlist = Shortlist(head, target.split)
+
+    def candidates(self, target: CausalLM, final: jax.Array, step: StepContext) -> Candidates:
+        if self.shortlist:
+            return self.shortlist(self.head(target), final, step.split, step.backend)
+        return Candidates(self.head(target).logits(final, step.split, step.backend))
 
 
 def widest_activation(config: HFConfig, attention_width: int, experts_per_token: int = 0) -> int:

@@ -142,16 +142,13 @@ class Gemma4(CausalLM):
         last_writer = {kind: at for at, kind in enumerate(kinds[: max(writers, 0)])}
         if set(kinds) - last_writer.keys():
             raise StartupError("num_kv_shared_layers in config.json leaves a type of layer with no cache to share.")
-        caches = _caches(config, kinds)
+        caches = caches_by_kind(config, kinds)
         layers = [Layer(config, kind, caches[kind], at >= writers, dtype) for at, kind in enumerate(kinds)]
         super().__init__(config, GemmaBackbone(config, layers, dtype), dtype, tied_by_default=True)
 
         self.caches = tuple(layer.self_attn.cache for layer in layers[:writers])
         self.cache_of_layer = tuple(at if at < writers else last_writer[kind] for at, kind in enumerate(kinds))
-        self.rotaries = tuple(
-            (kind, Rotary.from_parameters(config.rope_parameters(kind), cache.head_dim))
-            for kind, cache in caches.items()
-        )
+        self.rotaries = rotaries(config, caches)
         self.soft_cap = config.optional("final_logit_softcapping", float, None)
         self.pad_token = config.optional("pad_token_id", int, 0)
         self.max_positions = config.size("max_position_embeddings")
@@ -182,8 +179,8 @@ class Gemma4(CausalLM):
         return jnp.where(jnp.isfinite(logits), self.soft_cap * jnp.tanh(logits / self.soft_cap), logits)
 
 
-def _caches(config: HFConfig, kinds: list[str]) -> dict[str, PagedCache]:
-    """By layer type. Published configs give the full layers keys of their own; transformers saves a list of layers."""
+def caches_by_kind(config: HFConfig, kinds: list[str]) -> dict[str, PagedCache]:
+    """Published configs give the full layers keys of their own; transformers saves a list of layers."""
     heads = config.per_layer("num_key_value_heads", "head_dim")
     if heads is None:
         kv_heads = full_kv_heads = config.size("num_key_value_heads")
@@ -198,6 +195,12 @@ def _caches(config: HFConfig, kinds: list[str]) -> dict[str, PagedCache]:
         kind: PagedCache(kv_heads, head_dim, config.size("sliding_window") if kind == SLIDING else None)
         for kind, (kv_heads, head_dim) in by_kind.items()
     }
+
+
+def rotaries(config: HFConfig, caches: dict[str, PagedCache]) -> tuple[tuple[str, Rotary], ...]:
+    return tuple(
+        (kind, Rotary.from_parameters(config.rope_parameters(kind), cache.head_dim)) for kind, cache in caches.items()
+    )
 
 
 def _attention_style(config: HFConfig, kind: str, cache: PagedCache, shares_kv: bool) -> AttentionStyle:

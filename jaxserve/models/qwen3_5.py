@@ -4,6 +4,7 @@ Its rotary has three axes of position, which are all equal for text, and count r
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,24 +18,44 @@ from jaxserve.layers.mlp import GatedMLP
 from jaxserve.layers.moe import Experts, SparseMLP
 from jaxserve.layers.norm import NormStyle, RMSNorm, StreamNorm
 from jaxserve.layers.rotary import Rotary
-from jaxserve.models.base import CausalLM, ImageInputs
+from jaxserve.models.base import CausalLM, Drafted, DraftModel, ImageInputs
 from jaxserve.models.decoder import Decoder, DecoderLayer, FeedForward, Mixer
 from jaxserve.models.hf_config import HFConfig
 from jaxserve.models.vision.qwen3_5 import Qwen35Tower
 
 
-class DraftHead(nnx.Module):
+class DraftHead(DraftModel):
     """The multi-token-prediction head: one more full-attention layer, between the model's own embedding and head."""
 
-    def __init__(self, config: HFConfig, dtype: jnp.dtype) -> None:
+    name = "mtp"
+
+    def __init__(self, config: HFConfig, target: CausalLM) -> None:
         config.expect("mtp_num_hidden_layers", 1)
         config.expect("mtp_use_dedicated_embeddings", False)
-        width, style = config.size("hidden_size"), _norm_style(config)
+        width, style, dtype = config.size("hidden_size"), _norm_style(config), target.dtype
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = RMSNorm(width, style), RMSNorm(width, style)
         self.join = Linear({"fc": width}, 2 * width, dtype)
         attention = _mixer(config, "full_attention", style, dtype)
         self.layers = nnx.List([DecoderLayer(width, style, attention, _mlp(config, dtype))])
         self.norm = StreamNorm(width, style, dtype)
+        self.caches, self.cache_of_layer = (attention.cache,), (len(target.caches),)
+
+    def __call__(
+        self,
+        target: CausalLM,
+        tokens: jax.Array,
+        hidden: jax.Array,
+        positions: jax.Array,
+        images: ImageInputs | None,
+        pools: list[Any],
+        step: StepContext,
+    ) -> Drafted:
+        assert isinstance(target, Decoder)
+        embedded, rotation = target.embedded(tokens, positions, images, step)
+        both = jnp.concatenate([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)], axis=1)
+        stream = self.layers[0].input_layernorm.read(self.join.unrounded(both, step), step)
+        stream, pool = self.layers[0](stream, pools[-1], rotation, step, self.norm)
+        return Drafted(stream.normed, stream.normed, [*pools[:-1], pool])
 
 
 class Qwen35(Decoder):
@@ -45,24 +66,8 @@ class Qwen35(Decoder):
     )
 
     def add_draft_head(self, config: HFConfig) -> None:
-        self.mtp, self.has_draft_head = DraftHead(config, self.dtype), True
-        self.caches += (self.mtp.layers[0].self_attn.cache,)
+        self.attach(DraftHead(config, self))
         self.skipped = tuple(rule for rule in self.skipped if rule[0] != "mtp.*")
-
-    def draft(
-        self,
-        tokens: jax.Array,
-        hidden: jax.Array,
-        positions: jax.Array,
-        images: ImageInputs | None,
-        pool: jax.Array,
-        step: StepContext,
-    ) -> tuple[jax.Array, jax.Array]:
-        head, (embedded, rotation) = self.mtp, self.embedded(tokens, positions, images, step)
-        both = jnp.concatenate([head.pre_fc_norm_embedding(embedded), head.pre_fc_norm_hidden(hidden)], axis=1)
-        stream = head.layers[0].input_layernorm.read(head.join.unrounded(both, step), step)
-        stream, pool = head.layers[0](stream, pool, rotation, step, head.norm)
-        return stream.normed, pool
 
 
 def build(config: HFConfig, dtype: jnp.dtype) -> CausalLM:

@@ -104,6 +104,7 @@ class ForwardOutput(NamedTuple):
     hidden: jax.Array  # [T, D]
     to_sample: SamplerInput
     inputs: Inputs | None  # if there is drafting to do
+    features: jax.Array | None = None  # [T, taps * D] the residual stream at the draft model's taps
 
 
 def begin(
@@ -139,7 +140,9 @@ def begin(
     return tables._replace(pages=pages, lengths=lengths, settled=settled), Activations(x, shared, inputs)
 
 
-def end(model: CausalLM, activations: Activations, capacity: Capacity) -> ForwardOutput:
+def end(model: CausalLM, activations: Activations, tapped: list[Any], capacity: Capacity) -> ForwardOutput:
+    """`tapped` has the stream that entered each of `model.taps`."""
+
     def padded(array: jax.Array) -> jax.Array:
         spare = row_capacity(capacity.max_num_seqs) * width - len(array)
         return jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1))
@@ -149,4 +152,6 @@ def end(model: CausalLM, activations: Activations, capacity: Capacity) -> Forwar
     picked = jnp.maximum(placed.batch.query_starts[1:, None] - 1 - before_end, 0).reshape(-1)
     positions = (placed.batch.kv_lengths[:, None] - before_end).reshape(-1)
     to_sample = SamplerInput(hidden[picked], RowTable(rows.table.repeat(width, axis=0)), positions)
-    return ForwardOutput(hidden, jax.tree.map(padded, to_sample), activations.inputs if capacity.drafts else None)
+    features = jnp.hstack([stream.x for stream in tapped]).astype(model.dtype) if tapped else None
+    inputs = activations.inputs if capacity.drafts else None
+    return ForwardOutput(hidden, jax.tree.map(padded, to_sample), inputs, features)

@@ -66,7 +66,7 @@ class Catalog:
         self.state = DeviceState(self.forward.cache, sampler, history)
         self._add_sampling(capacity, model.vocab_size, config, device)
         self._add_prefix_hits(capacity)
-        self._add_drafting(drafter, static, device.is_gpu)
+        self._add_drafting(drafter, len(model.taps), static, device.is_gpu)
         self.adapters = AdapterWriter(model, shapes)
         self.generates, sizes = model.generates, (self.token_ladder, self.row_ladder)
         self.pooling = PoolingPass(model, *sizes, shapes, device.backend, self._options) if model.pools else None
@@ -140,12 +140,13 @@ class Catalog:
     ) -> tuple[DeviceState, jax.Array | None]:
         if forwarded.inputs is None:
             return state, None
+        hidden = forwarded.hidden if forwarded.features is None else forwarded.features
         return link(self.propose if proposes or not self.follow.sizes else self.follow, size)(
-            state, weights, forwarded.hidden, forwarded.inputs
+            state, weights, hidden, forwarded.inputs
         )
 
-    def _hidden(self, count: int) -> Any:
-        return self.shapes.array(count, self._hidden_size, dtype=self._dtype)
+    def _hidden(self, count: int, taps: int = 0) -> Any:
+        return self.shapes.array(count, max(taps, 1) * self._hidden_size, dtype=self._dtype)
 
     def _add_sampling(self, capacity: Capacity, vocab: int, config: EngineConfig, device: Device) -> None:
         """Each stage has W entries for each row, or one at a `Narrow` size."""
@@ -231,7 +232,7 @@ class Catalog:
             options=GRAPH_OPTIONS,
         )
 
-    def _add_drafting(self, drafter: verify.Drafter | None, static: StaticArgs, is_gpu: bool) -> None:
+    def _add_drafting(self, drafter: verify.Drafter | None, taps: int, static: StaticArgs, is_gpu: bool) -> None:
         upload, state, structure = self.shapes.upload, self.state, self._structure
 
         def drafting(*, proposes: bool, is_needed: bool) -> Program:
@@ -243,7 +244,7 @@ class Catalog:
             return Program(
                 propose,
                 self.sizes.forward if is_needed else (),
-                lambda n: (state, self.weights, self._hidden(tokens_in(n)), self.forward.activations(n).inputs),
+                lambda n: (state, self.weights, self._hidden(tokens_in(n), taps), self.forward.activations(n).inputs),
                 updates=True,
                 options=GRAPH_OPTIONS if is_gpu else self._options,
                 results_in=self.shapes.staging,

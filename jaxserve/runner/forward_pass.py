@@ -62,8 +62,8 @@ class ForwardPass:
             return batch.begin(loaded, tables, upcoming, packed, UploadLayout.of(size, capacity), static, longest)
 
         @jax.jit
-        def end(weights: Weights, activations: Activations) -> ForwardOutput:
-            return batch.end(jax.tree.unflatten(structure, weights), activations, capacity)
+        def end(weights: Weights, activations: Activations, tapped: list[Any]) -> ForwardOutput:
+            return batch.end(jax.tree.unflatten(structure, weights), activations, tapped, capacity)
 
         @functools.cache
         def activations(size: StepSize) -> Activations:
@@ -88,7 +88,8 @@ class ForwardPass:
         self._begin = Program(
             begin, sizes, lambda n: (cache.tables, weights, *inputs(n)), updates=True, sized=True, options=on_cpu
         )
-        self._end = Program(end, sizes, lambda n: (weights, activations(n)))
+        self._end = Program(end, sizes, lambda n: (weights, activations(n), [activations(n).x] * len(model.taps)))
+        self._taps = model.taps
         self._layers: list[tuple[Program, list[int], int]] = []  # each with the places of its weights and its pool
         place = {id(leaf): at for at, leaf in enumerate(jax.tree.leaves(model))}
         program_of_kind = functools.cache(layer_program)
@@ -138,10 +139,11 @@ class ForwardPass:
         packed: Any,
     ) -> tuple[CacheState, ForwardOutput]:
         tables, activations = callable_of(self._begin)(cache.tables, weights, upcoming, packed)
-        pools = list(cache.pools)
-        for program, places, at in self._layers:
+        pools, tapped = list(cache.pools), [activations.x] * self._taps.count(0)
+        for depth, (program, places, at) in enumerate(self._layers, 1):
             pools[at], x = callable_of(program)(
                 pools[at], [weights[place] for place in places], tables.pages, activations
             )
             activations = activations._replace(x=x)
-        return CacheState(pools, tables), callable_of(self._end)(weights, activations)
+            tapped += [x] * self._taps.count(depth)
+        return CacheState(pools, tables), callable_of(self._end)(weights, activations, tapped)

@@ -63,9 +63,10 @@ def _declares_fp8(quantization: Mapping[str, Any]) -> bool | None:
 def _writer(model: CausalLM, path: Path) -> Path:
     """The attention that writes the cache which this one reads, and so has its scales."""
     *layers, number, name = path
-    if layers != [model.backbone_name, "layers"]:  # a draft head's
+    reader = model.draft_model if model.draft_model and layers[0] == model.draft_model.name else model
+    if (cache := reader.cache_of_layer[int(number)]) not in model.cache_of_layer:  # a draft model's own
         return path
-    return *layers, str(model.cache_of_layer.index(model.cache_of_layer[int(number)])), name
+    return model.backbone_name, "layers", str(model.cache_of_layer.index(cache)), name
 
 
 def _stored_name(path: Path, letter: str, layout: Mapping[str, Any]) -> str | None:
@@ -87,7 +88,7 @@ def _scales(model: CausalLM, path: Path, cache: PagedCache, names: list[str | No
         if not (np.isfinite(values) & (values >= np.finfo(np.float32).tiny)).all():
             raise StartupError(f"{stored} holds a scale that is not a positive number.")
         dims: tuple[Dim, ...] = (Axis("kv_heads", cache.kv_heads), *shape[1:]) if values.size > 1 else shape
-        relative = name if writer == path else f"../../{writer[-2]}.{writer[-1]}.{name}"
+        relative = name if writer == path else "../" * len(path) + stored
         scales.append(weight(jnp.float32, Source(relative, dims)))
         shape_for(scales[-1], model.split)
     return scales

@@ -149,7 +149,7 @@ def workspace_bytes(model: CausalLM, limits: Capacity, device: Device) -> int:
     activations *= 2 if limits.adapter_slots else 1  # An adapter's term lies beside each product.
     logits = 6 * row_capacity(limits.max_num_seqs) * (limits.drafts + 1) * model.vocab_size  # between sampling stages
     tables = limits.max_num_seqs * (2 * model.vocab_size + 2 * limits.max_model_len // limits.page_size)
-    history = 3 * limits.max_num_seqs * limits.max_model_len if limits.drafts and not model.has_draft_head else 0
+    history = 3 * limits.max_num_seqs * limits.max_model_len if limits.drafts and not model.draft_model else 0
     passing = 4 * (activations + logits)
     if (
         device.is_gpu

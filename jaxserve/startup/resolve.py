@@ -9,13 +9,14 @@ from jaxserve.errors import StartupError
 from jaxserve.lora.slots import add_slots
 from jaxserve.models import build_model
 from jaxserve.models.base import CausalLM
-from jaxserve.runner.drafters import choose_drafter
 from jaxserve.startup.cache_dtype import set_cache_dtype
+from jaxserve.startup.draft_model import add_named_draft, drafts_with_own_head
 from jaxserve.startup.override_check import check_overrides
 from jaxserve.weights.hub import Checkpoint
 from jaxserve.weights.naming import packings_of
 from jaxserve.weights.split import Split
 from jaxserve.weights.tensors import Tensors
+from jaxserve.weights.with_draft import apart
 
 
 def describe_model(
@@ -28,19 +29,20 @@ def describe_model(
     pooling need `checkpoint`.
     """
     split = Split(config.tensor_parallel_size, config.enable_expert_parallel)
-    drafter, layout = choose_drafter(config), files.layout if files else None
+    layout = apart(files.layout)[0] if files else None
     model = build_model(
         model_config,
         config.dtype,
         layout,
         split,
-        with_draft_head=drafter is not None and drafter.uses_head,
+        with_draft_head=drafts_with_own_head(config),
         read_processor=checkpoint.image_processor if checkpoint and config.most_images else None,
         processor_overrides=config.mm_processor_kwargs,
         whole_tower=config.mm_encoder_tp_mode == "data",
         quantization=config.quantization,
         pooling=read_pooling(config, checkpoint) if checkpoint else None,
     )
+    add_named_draft(config, model, files)
     set_cache_dtype(model, config.kv_cache_dtype, model_config, files)
     if config.enable_lora:
         add_slots(model, config.max_loras, config.max_lora_rank, config.lora_target_modules)

@@ -21,6 +21,7 @@ from jaxserve.runner.hosts import Hosts
 from jaxserve.runner.program import compile_all
 from jaxserve.runner.runner import DeviceRunner
 from jaxserve.startup.device import Devices, open_devices
+from jaxserve.startup.draft_model import with_draft_tensors
 from jaxserve.startup.memory import WITHOUT_TOWER, fit_model
 from jaxserve.startup.resolve import describe_model, resolve_model
 from jaxserve.version import __version__
@@ -70,6 +71,8 @@ class SizedModel:
                 fill_weights(list(weights_of(self.model)), self.model, None, self.mesh)
             else:
                 load_weights(self.model, self.files, self.mesh, self.config.ignore_weights, with_tower=with_tower)
+            if (draft := self.model.draft_model) and draft.shortlist:
+                draft.shortlist.refresh(draft.head(self.model))
 
     def start_runner(self, *, warm_up: bool) -> DeviceRunner:
         with self.explaining_out_of_memory():
@@ -96,6 +99,7 @@ def size_model(config: EngineConfig, checkpoint: Checkpoint, hosts: Hosts, devic
     device, mesh = open_devices(config, hosts, devices)
     fit_model(config, model, device)  # Fails before any weights are downloaded.
     files = None if config.load_format == "dummy" else open_tensors(checkpoint, config.load_format)
+    files = files and with_draft_tensors(config, files)
     # Only the files say which tensors are FP8, and whether a tower is among them.
     model = describe_model(config, model_config, files, checkpoint)
     model, capacity = fit_model(config, model, device)

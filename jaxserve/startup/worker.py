@@ -7,11 +7,13 @@ from typing import Any
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.request import Stats
 from jaxserve.errors import RequestError, explaining_out_of_memory
+from jaxserve.layers.shortlist import plain_weight
 from jaxserve.lora.slots import adapter_format
 from jaxserve.runner.hosts import Hosts, Leader
 from jaxserve.runner.runner import DeviceRunner
 from jaxserve.startup.sized import SizedModel
 from jaxserve.weights.live import LiveWeights, NamedTensors
+from jaxserve.weights.weight import value
 
 _TAGS = ("weights", "kv_cache")
 
@@ -28,6 +30,7 @@ class Worker(Engine):
             model.tower.format if model.tower else model.why_no_images,
             adapter_format(model),
         )
+        self._model = model
         self._weights = LiveWeights(model, sized.files, sized.mesh, config.ignore_weights)
         self._asleep: set[str] = set()
         self._sleep_level = 0  # of the last sleep
@@ -48,7 +51,8 @@ class Worker(Engine):
 
     def update_weights(self, tensors: NamedTensors) -> None:
         with self._alone("update_weights"):
-            self._weights.update(tensors)
+            with self._following_the_head():
+                self._weights.update(tensors)
             self._asleep.discard("weights")
 
     def sleep(self, level: int = 1) -> None:
@@ -72,6 +76,17 @@ class Worker(Engine):
             if "kv_cache" in waking:
                 runner.allocate_state()
                 self._asleep.discard("kv_cache")
+
+    @contextlib.contextmanager
+    def _following_the_head(self) -> Iterator[None]:
+        """Makes the drafts' shortlist again if its head is written. An update that fails must be sent again anyway."""
+        if not ((draft := self._model.draft_model) and draft.shortlist):
+            yield
+            return
+        before = value(plain_weight(head := draft.head(self._model)))
+        yield
+        if value(plain_weight(head)) is not before:
+            draft.shortlist.refresh(head)
 
     def _complete(self) -> None:
         if not self._weights.are_complete:

@@ -27,10 +27,11 @@ class Model(Protocol):
     unused: tuple[Unused, ...]
     lm_head: Any
     tower: Any
+    draft_model: Any
 
 
 def weights_of(model: Model, *, tower_only: bool = False) -> Iterator[tuple[Weight, list[Source]]]:
-    """Each weight with its sources, under their full names in the checkpoint. Adapter slots are in none."""
+    """Each weight with its sources, by their full names in the checkpoint. Adapter slots and shortlists have none."""
     for path, weight in find(model, Weight, tower_only):
         if weight.sources[0].name:
             yield weight, [source._replace(name=full_name(path[:-1], source.name)) for source in weight.sources]
@@ -71,7 +72,8 @@ def adopt_storage(model: Model, format: Format, layout: Mapping[str, TensorInfo]
 
 def find(model: Model, kind: type[Node], tower_only: bool = False) -> Iterator[tuple[Path, Node]]:
     """Each node of that kind, with its path as the checkpoint spells it."""
-    stored_as = {"model": model.backbone_name} | ({"tower": model.tower.name} if model.tower else {})
+    stored_as = {"model": model.backbone_name}
+    stored_as |= {part: module.name for part in ("tower", "draft_model") if (module := getattr(model, part))}
     for path, node in nnx.iter_graph({"tower": model.tower} if tower_only else model):
         if isinstance(node, kind):
             first, *rest = map(str, path)

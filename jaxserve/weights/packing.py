@@ -10,6 +10,7 @@ from jaxserve.weights.tensors import FP8, NUMPY_TYPES, TensorInfo
 from pallas_kernels.matmul.matrix import ARRAYS, Block, Code, Layout, blocks_in
 
 FLOATS = ("BF16", "F16", "F32")
+INTEGERS = ("I64", "I32")
 
 
 class Field(NamedTuple):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxserve.weights.packing import FLOATS, Expected, Packing
+from jaxserve.weights.packing import FLOATS, INTEGERS, Expected, Packing
 from jaxserve.weights.split import WHOLE, Dim, Split, runs
 from pallas_kernels.matmul.matrix import Layout
 
@@ -109,5 +109,6 @@ def plain_tensors(source: Source) -> list[tuple[str, tuple[int, ...]]]:
 
 def stored_tensors(parameter: Weight, source: Source) -> Iterator[Expected]:
     """What the checkpoint must have for it. A matrix's values answer for all of its arrays."""
+    types = INTEGERS if value(parameter).dtype == jnp.int32 else FLOATS
     for name, shape in plain_tensors(source) if parameter.role == "values" else ():
-        yield from parameter.packing.tensors(name, shape) if parameter.packing else [Expected(name, shape, FLOATS)]
+        yield from parameter.packing.tensors(name, shape) if parameter.packing else [Expected(name, shape, types)]

@@ -95,7 +95,7 @@ def test_other_spellings_and_harmless_values(log, flags, same, idle):
         ("-ac.use_non_causal true", "--attention-config is not supported.* use_non_causal"),
         ("--structured-outputs-config.disable_any_whitespace true", "--structured-outputs-config is not supported"),
         ("-sc.method mtp -sc.rejection_sample_method synthetic", "rejection_sample_method in .* is not supported"),
-        ("--spec-model draft", "draft model is not supported"),
+        ("--spec-model draft --spec-method medusa", "needs the method .* not 'medusa'"),
         ("--spec-method mtp -sc.method ngram", "--spec-method or --speculative-config.method, not both"),
         ("--media-io-kwargs.video.num_frames 8", "--media-io-kwargs is not supported.* video"),
         ("--compilation-config {a}", "--compilation-config must be a JSON object, not"),

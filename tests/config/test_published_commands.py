@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from devtools.shapes import DRAFT_MODELS
 from jaxserve import StartupError
 from jaxserve.commands.cli import main
 from jaxserve.config import ServerConfig
@@ -36,10 +37,7 @@ def commands(sample):
 
 def refusal(words):
     """What a command needs that is not built."""
-    text = " ".join(words)
-    return (
-        "audio are not supported" if "audio" in text else "draft model is not supported" if '"model"' in text else None
-    )
+    return "audio are not supported" if "audio" in " ".join(words) else None
 
 
 def test_each_command_parses_or_is_refused_for_what_it_needs(commands):
@@ -60,7 +58,11 @@ def test_the_flags_of_the_recipes_tips_parse(sample):
 
 
 @pytest.mark.parametrize("model", PLANNED)
-def test_each_command_plans_on_its_cards(commands, shared_models, tmp_path, capsys, model):
+def test_each_command_plans_on_its_cards(commands, shared_models, tmp_path, monkeypatch, capsys, model):
+    monkeypatch.chdir(tmp_path)
+    for name, config in DRAFT_MODELS.items():  # A folder takes the place of the hub's model of that name.
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
     published, card, stand_in = PLANNED[model]
     folder = shutil.copytree(shared_models / "published" / published, tmp_path / "model", copy_function=shutil.copyfile)
     if stand_in:

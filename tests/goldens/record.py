@@ -4,6 +4,7 @@ torch is no dependency of this project, so run this from an environment of its o
 
     python3 -m venv ~/torch-env && ~/torch-env/bin/pip install torch 'transformers>=5.27' peft ml_dtypes pillow
     ~/torch-env/bin/pip install sentence-transformers  # for the embedding models and rerankers
+    ~/torch-env/bin/pip install speculators  # for EAGLE-3
     ~/torch-env/bin/python -m tests.goldens.record [NAME...]
     ~/torch-env/bin/python -m tests.goldens.record --bfloat16-errors FOLDER
 
@@ -33,7 +34,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from devtools import seeded
 from devtools.seeded import adapters
-from tests.goldens.recorder import bfloat16, fairness, pooling, quantised, rotary, saves
+from tests.goldens.recorder import bfloat16, drafts, fairness, pooling, quantised, rotary, saves
 from tests.goldens.recorder.images import Multimodal
 from tests.goldens.recorder.reference import load, prompt_logprobs
 
@@ -186,6 +187,7 @@ def main() -> None:
     others = {"smollm2": smollm2_cases, "rotary": rotary.cases, "saves": saves.cases, "adapters": adapter_cases}
     others |= {name: functools.partial(image_cases, name) for name in seeded.WITH_TOWERS}
     others |= {name: functools.partial(pooling.cases, name) for name in seeded.pooling.SPECS}
+    others |= {name: functools.partial(drafts.cases, name) for name in seeded.drafts.SPECS}
     usual = [*seeded.ARCHITECTURES, *others]
     known = [*usual, *quantised.RECIPES]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

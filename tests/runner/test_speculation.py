@@ -284,9 +284,13 @@ def test_missing_draft_weights_stop_start_up(seeded, name, message):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"method": "eagle"}, "needs the method mtp or ngram, not 'eagle'"),
+        ({"method": "eagle"}, "needs the method mtp, eagle3 or ngram, not 'eagle'"),
         ({"num_speculative_tokens": 2}, "needs the method"),
-        ({"model": "google/assistant"}, "draft model is not supported"),
+        ({"method": "draft_model", "model": "small"}, "not 'draft_model'"),
+        ({"method": "eagle3"}, "needs model"),
+        ({"model": 7}, "model .* must be a name, not 7"),
+        ({"method": "ngram", "model": "small"}, "model .* applies to the methods mtp and eagle3"),
+        ({"model": "small", "num_speculative_tokens": 9}, "from 1 to 8 for a draft model"),
         ({"method": "mtp", "num_speculative_token": 2}, "Did you mean num_speculative_tokens"),
         ({"method": "mtp", "num_speculative_tokens": 9}, "from 1 to 8 for mtp, not 9"),
         ({"method": "ngram", "num_speculative_tokens": True}, "from 1 to 15 for ngram, not True"),

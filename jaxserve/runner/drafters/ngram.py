@@ -12,7 +12,7 @@ from jaxserve.runner.state import DeviceState
 
 
 class NgramDrafter:
-    lookahead, keeps_history, uses_head = 0, True, False
+    lookahead, keeps_history = 0, True
 
     is_free = True
 

@@ -20,7 +20,7 @@ class Verified(NamedTuple):
     """A step, once its drafts are judged."""
 
     inputs: Inputs
-    hidden: jax.Array  # [T, D]
+    hidden: jax.Array  # [T, D], or the features if the draft model has taps
     rejected: jax.Array  # [S] how many of each row's last tokens do not stand
     following: jax.Array  # [S] the token after those that stand
     sampled_slots: jax.Array  # [S] each row's slot, or one past the last if it did not sample
@@ -43,10 +43,6 @@ class Drafter(Protocol):
     @property
     def keeps_history(self) -> bool:
         """Whether it needs each slot's tokens on the device."""
-
-    @property
-    def uses_head(self) -> bool:
-        """Whether it needs the checkpoint's draft head."""
 
     def __call__(
         self, model: CausalLM, state: DeviceState, step: Verified, static: StaticArgs

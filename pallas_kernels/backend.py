@@ -126,7 +126,7 @@ class Backend:
         """Whether Triton gives tcgen05 to a product of 64 rows or more, on 4 or 8 warps.
 
         Before 3.8 it then leaves out barriers where one product feeds another, and the results differ from run to run
-        (triton-lang/triton#9871 and #10590). So on these GPUs, such kernels take at most 32 rows or 2 warps.
+        (triton-lang/triton#9871 and #10590). So on these GPUs, such kernels take at most 32 rows, or 2 or 16 warps.
         """
         return 100 <= self.capability < 120
 

@@ -74,6 +74,18 @@ class Call:
         return " ".join(f"{name}={value}" for name in names if (value := getattr(self, name)))
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PoolCall(Call):
+    """One that reads or writes a KV pool."""
+
+    cache: np.dtype | None = None  # the pool's type, if it is not the model's
+    scales: int = 0
+
+    @property
+    def held(self) -> np.dtype:
+        return self.dtype if self.cache is None else self.cache
+
+
 def typical_calls(dtype: np.dtype) -> list[Call]:
     """Of every operation."""
     calls = []

@@ -72,10 +72,19 @@ def _attention_problems(checker: Checker, dim: int, phase: int) -> Callable[[], 
 
 def _attention(checker: Checker) -> Table:
     keys, stages = (16, 32, 64, 128), (3, 5, 7)  # Two stages go to each block that is fetched ahead.
-    rows = (16, 32) if checker.backend.has_tensor_memory else (32, 64, 128)  # More would race there.
-    choices = {1: keys, 2: WARPS, 3: stages}, {0: rows, 1: keys, 2: WARPS, 3: stages}
+    backend = checker.backend
+
+    def choices(dim: int, phase: int) -> dict[int | None, Sequence[int]]:
+        """With tensor memory, 64 rows on 4 or 8 warps would race, so a tile that has as many keeps its warps."""
+        if phase == 0:
+            return {1: keys, 2: WARPS, 3: stages}
+        if not backend.has_tensor_memory:
+            return {0: (32, 64, 128), 1: keys, 2: WARPS, 3: stages}
+        is_tall = attention_tiles.tile_sizes(backend, 2, dim).prefill.rows >= 64
+        return {0: (16, 32), 1: keys, 2: (16,) if is_tall else WARPS, 3: stages}
+
     entries = [
-        Entry((checker.backend.capability, dim, phase), choices[phase], _attention_problems(checker, dim, phase))
+        Entry((backend.capability, dim, phase), choices(dim, phase), _attention_problems(checker, dim, phase))
         for dim in sorted({call.head_size for call in _calls(checker, "attention")})
         for phase in (0, 1)
     ]

@@ -13,8 +13,8 @@ from jaxserve.layers.norm import NormStyle, RMSNorm
 from jaxserve.layers.rotary import Rotation
 from jaxserve.weights.split import WHOLE, Axis, Dim, Split
 from jaxserve.weights.weight import Weight, value
-from pallas_kernels.kv_write import Heads, rotate_and_write
-from pallas_kernels.paged_attention import paged_attention
+from pallas_kernels.kv_write import Heads
+from pallas_kernels.paged_attention import self_attention
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.pool import CacheScales
 
@@ -67,15 +67,18 @@ class Attention(nnx.Module):
         if self.k_scale is not None and self.v_scale is not None:
             scales = CacheScales(value(self.k_scale).ravel(), value(self.v_scale).ravel())
         arrays = rotation.cos, rotation.sin, writes, q_weight, k_weight, scales
-        q, pool = rotate_and_write(pool, projected, *arrays, heads=heads, dtype=self.dtype, backend=step.backend)
-        scale = style.scale or cache.head_dim**-0.5
-        batch = step.batch if style.two_way else step.batch._replace(ahead=None)
-        attended = paged_attention(
-            q, pool, table, batch, scales, scale=scale, window=cache.window, backend=step.backend
+        attended, pool = self_attention(
+            pool,
+            projected,
+            *arrays,
+            table,
+            step.batch if style.two_way else step.batch._replace(ahead=None),
+            heads=heads,
+            dtype=self.dtype,
+            scale=style.scale or cache.head_dim**-0.5,
+            window=cache.window,
+            backend=step.backend,
         )
-        if style.gated:
-            queries = self.qkv.apart(projected, step)[0].total().reshape(tokens, heads.queries, 2, -1)
-            attended *= jax.nn.sigmoid(queries[:, :, 1].astype(jnp.float32))
         return self.out.sums(attended.reshape(tokens, -1), step), pool
 
     def heads(self, split: Split) -> Heads:

@@ -11,7 +11,7 @@ from pallas_kernels.kv_write.heads import Heads
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.pool import FP8, CacheScales, scales_count, value_dtype
 
-__all__ = ["Heads", "rotate_and_write"]
+__all__ = ["Heads", "describe", "rotate_and_write"]
 
 
 def rotate_and_write(
@@ -32,6 +32,32 @@ def rotate_and_write(
 
     The pool is updated in place when the caller's jit donates it. A pool of another type than the model's saturates.
     """
+    rest = cos, sin, slots, q_weight, k_weight, scales
+    call, terms = describe(pool, projected, *rest, heads=heads, dtype=dtype), PartialSums.of(projected)
+    dtype = call.dtype
+    if (kernel := call.record(backend)) == "native":
+        return native.rotate_and_write(pool, terms, *rest, heads=heads, dtype=dtype)
+    if kernel == "xla":
+        return reference.rotate_and_write(pool, terms.total(), *rest, heads=heads, dtype=dtype)
+    from pallas_kernels.kv_write import triton  # Triton is optional, so it is imported on first use.
+
+    return triton.rotate_and_write(pool, terms, *rest, heads=heads, dtype=dtype, backend=backend)
+
+
+def describe(
+    pool: Array,
+    projected: Array | PartialSums,
+    cos: Array,
+    sin: Array,
+    slots: Array,
+    q_weight: Array | None,
+    k_weight: Array | None,
+    scales: CacheScales | None,
+    *,
+    heads: Heads,
+    dtype: DTypeLike | None,
+) -> WriteCall:
+    """Refuses arguments that do not fit."""
     (_, _, kv_heads, page_size, dim), tokens, half = pool.shape, len(slots), cos.shape[-1]
     if projected.shape != (tokens, sum(heads.widths(kv_heads, dim))):
         raise ValueError(f"a projection {projected.shape} does not fit {heads}, {tokens} slots and a pool {pool.shape}")
@@ -41,16 +67,10 @@ def rotate_and_write(
     for weight, is_needed in zip((q_weight, k_weight), needed, strict=True):
         if (None if weight is None else weight.shape) != ((dim,) if is_needed else None):
             raise ValueError(f"the norms' weights do not fit {heads} of size {dim}")
-    held, terms, count = value_dtype(pool), PartialSums.of(projected), scales_count(scales, kv_heads)
+    held, count = value_dtype(pool), scales_count(scales, kv_heads)
     dtype = held if dtype is None else np.dtype(dtype)
     if dtype == FP8:
         raise ValueError("an FP8 pool needs the model's dtype, for the queries")
-    call = WriteCall(dtype, kv_heads, dim, page_size, heads, 2 * half, None if held == dtype else held, count)
-    rest = cos, sin, slots, q_weight, k_weight, scales
-    if (kernel := call.record(backend)) == "native":
-        return native.rotate_and_write(pool, terms, *rest, heads=heads, dtype=dtype)
-    if kernel == "xla":
-        return reference.rotate_and_write(pool, terms.total(), *rest, heads=heads, dtype=dtype)
-    from pallas_kernels.kv_write import triton  # Triton is optional, so it is imported on first use.
-
-    return triton.rotate_and_write(pool, terms, *rest, heads=heads, dtype=dtype, backend=backend)
+    return WriteCall(
+        dtype, kv_heads, dim, page_size, heads, 2 * half, cache=None if held == dtype else held, scales=count
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from pallas_kernels import kv_write
 from pallas_kernels.backend import Backend
-from pallas_kernels.call import Call
+from pallas_kernels.call import Call, PoolCall
 from pallas_kernels.kv_write import reference
 from pallas_kernels.kv_write.heads import Heads
 from pallas_kernels.pool import FP8, encode, pool_dtype, value_dtype
@@ -16,7 +16,7 @@ from pallas_kernels.sample import Noise, Sample, Step, cache_scales, totals
 
 
 @dataclasses.dataclass(frozen=True)
-class WriteCall(Call):
+class WriteCall(PoolCall):
     operation = "kv_write"
     epsilons = 2  # It rounds once, as its reference does.
     xla_is_reference = True
@@ -26,12 +26,6 @@ class WriteCall(Call):
     page_size: int
     heads: Heads = dataclasses.field(repr=False)
     rotated: int  # of a head's channels
-    cache: np.dtype | None = None  # the pool's type, if it is not the model's
-    scales: int = 0
-
-    @property
-    def held(self) -> np.dtype:
-        return self.dtype if self.cache is None else self.cache
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
@@ -46,11 +40,9 @@ class WriteCall(Call):
 
         def draw(noise: Noise) -> tuple[Any, ...]:
             pool = encode(noise(pages, 2, self.kv_heads, self.page_size, size), held, self.dtype)
-            projected = noise.product(step.tokens, sum(heads.widths(self.kv_heads, size)), self.dtype)
-            q_weight, k_weight = (None, None) if heads.eps is None else 1 + noise(2, size) / 2
-            cos, sin = noise(2, step.tokens, 1, self.rotated // 2)
+            projected, cos, sin, q_weight, k_weight = self.draw_projection(noise, step.tokens)
             scales = cache_scales(self.scales, 1 / 250)  # Some saturate.
-            return pool, projected, cos, sin, slots, q_weight, k_weight if heads.projects else None, scales
+            return pool, projected, cos, sin, slots, q_weight, k_weight, scales
 
         def by_head(results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             queries, pool = (each.view(value_dtype(each)).reshape(-1, size) for each in results)
@@ -64,6 +56,13 @@ class WriteCall(Call):
             by_head,
             state=0,
         )
+
+    def draw_projection(self, noise: Noise, tokens: int) -> tuple[Any, ...]:
+        """With the cosines, the sines, and the weights of the queries' norm and the keys'."""
+        heads, size = self.heads, self.head_size
+        projected = noise.product(tokens, sum(heads.widths(self.kv_heads, size)), self.dtype)
+        q_weight, k_weight = (None, None) if heads.eps is None else 1 + noise(2, size) / 2
+        return projected, *noise(2, tokens, 1, self.rotated // 2), q_weight, k_weight if heads.projects else None
 
     def _within_a_code(self, rows: jax.Array) -> jax.Array:
         """A value near a tie may round either way, and one step of a coarse type is far more than the tolerance.

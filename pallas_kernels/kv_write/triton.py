@@ -1,4 +1,9 @@
-"""Norms, rotation and the cache write in Triton: one launch, with programs for queries, for keys and for values."""
+"""Norms, rotation and the cache write in Triton: one launch, with programs for queries, for keys and for values.
+
+A step that only decodes does without it: the attention kernel calls the same functions itself.
+"""
+
+import dataclasses
 
 import jax
 import numpy as np
@@ -19,6 +24,59 @@ from pallas_kernels.triton_pool import encode
 BLOCK_ELEMENTS = 1024  # per program, at most: eight for each thread of four warps
 
 
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    """A kernel's constants: where the heads lie in a projection's terms, and what is done to them."""
+
+    terms: int
+    stride: int
+    queries: int  # the first column of each
+    keys: int
+    values: int
+    query_stride: int  # from one head to the next
+    writes: bool
+    gated: bool
+    kv_heads: int
+    dim: int
+    half: int  # of the channels that are rotated
+    page: int
+    norms: bool
+    eps: float
+    offset: float
+    norms_values: bool
+    value_eps: float
+    scales: int  # 0, 1 or `kv_heads`
+    limit: float  # as `encode` takes it
+
+    @classmethod
+    def of(
+        cls, pool: Array, projected: PartialSums, cos: Array, scales: CacheScales | None, heads: Heads, dtype: np.dtype
+    ) -> "Projection":
+        _, _, kv_heads, page_size, dim = pool.shape
+        widths = heads.widths(kv_heads, dim)
+        return cls(
+            terms=projected.count,
+            stride=projected.array.shape[1],
+            queries=projected.start,
+            keys=projected.start + widths[0],
+            values=projected.start + sum(widths[:-1]),
+            query_stride=widths[0] // heads.queries,
+            writes=bool(heads.projects),
+            gated=heads.gated,
+            kv_heads=kv_heads,
+            dim=dim,
+            half=cos.shape[-1],
+            page=page_size,
+            norms=heads.eps is not None,
+            eps=float(heads.eps or 0),
+            offset=float(heads.offset),
+            norms_values=heads.value_eps is not None,
+            value_eps=float(heads.value_eps or 0),
+            scales=scales.keys.size if scales else 0,
+            limit=saturation(value_dtype(pool), dtype) or 0.0,
+        )
+
+
 def rotate_and_write(
     pool: Array,
     projected: PartialSums,
@@ -33,8 +91,8 @@ def rotate_and_write(
     dtype: np.dtype,
     backend: Backend,
 ) -> tuple[Array, Array]:
-    (_, _, kv_heads, page_size, dim), tokens = pool.shape, len(slots)
-    padded, widths = next_power_of_two(dim), heads.widths(kv_heads, dim)
+    (_, _, kv_heads, _, dim), tokens = pool.shape, len(slots)
+    padded = next_power_of_two(dim)
     rows = min(max(BLOCK_ELEMENTS // padded, 1), next_power_of_two(tokens * heads.queries))
     if not backend.interpreted:  # A small step is spread over the card.
         rows = min(rows, next_power_of_two(cdiv(tokens * heads.queries, 2 * backend.multiprocessors)))
@@ -51,118 +109,101 @@ def rotate_and_write(
         grid=(q_programs + 2 * kv_programs,),
         warps=min(max(rows * padded // 256, 1), 4),
         backend=backend,
+        P=Projection.of(pool, projected, cos, scales, heads, dtype),
+        TOKENS=tokens,
         HEADS=heads.queries,
-        KV_HEADS=kv_heads,
         Q_PROGRAMS=q_programs,
         KV_PROGRAMS=kv_programs,
-        Q_WIDTH=widths[0],
-        VALUES=sum(widths[:-1]),
-        DIM=dim,
         PADDED_DIM=padded,
-        HALF=cos.shape[-1],
-        PAGE=page_size,
         ROWS=rows,
-        NORMS=heads.eps is not None,
-        EPS=float(heads.eps or 0),
-        OFFSET=float(heads.offset),
-        NORMS_VALUES=heads.value_eps is not None,
-        VALUE_EPS=float(heads.value_eps or 0),
-        SCALES=scales.keys.size if scales else 0,
-        LIMIT=saturation(value_dtype(pool), dtype) or 0.0,
-        **projected.layout,
     )
     return queries, pool if pool_ref is None else jax.freeze(pool_ref)
 
 
 @triton.jit
 def rotary_kernel(
-    projected,  # terms of [T, any]: queries from column 0 on, keys from Q_WIDTH and values from VALUES
-    cos,  # [T, HALF]
+    projected,  # terms of [T, any]
+    cos,  # [T, P.half]
     sin,
     slots,  # [T]
     q_weight,  # [K]
     k_weight,
-    k_scale,  # [SCALES]
+    k_scale,  # [P.scales]
     v_scale,
-    pool,  # [pages, 2, KV_HEADS, PAGE, K]
+    pool,  # [pages, 2, N, P.page, K]
     queries,  # [T, HEADS, K]
+    P: tl.constexpr,  # a `Projection`
+    TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
     Q_PROGRAMS: tl.constexpr,
     KV_PROGRAMS: tl.constexpr,  # for the keys, and as many for the values; 0 if nothing is written
-    Q_WIDTH: tl.constexpr,
-    VALUES: tl.constexpr,
-    DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    HALF: tl.constexpr,
-    PAGE: tl.constexpr,
     ROWS: tl.constexpr,
-    NORMS: tl.constexpr,
-    EPS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    NORMS_VALUES: tl.constexpr,
-    VALUE_EPS: tl.constexpr,
-    SCALES: tl.constexpr,  # 0, 1 or KV_HEADS
-    LIMIT: tl.constexpr,
-    TERMS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    STRIDE: tl.constexpr,
-    START: tl.constexpr,
 ) -> None:
     """One program takes ROWS consecutive (token, head) pairs."""
     job, rank, d = tl.program_id(0), tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
     if job < Q_PROGRAMS:
         row = job * ROWS + rank
-        q = _turned(
-            projected + START + row % HEADS * (Q_WIDTH // HEADS), row // HEADS, d, cos, sin, q_weight,
-            DIM, HALF, NORMS, EPS, OFFSET, TERMS, TOKENS, STRIDE,
-        )  # fmt: skip
-        at = queries + row.to(tl.int64) * DIM + d
-        tl.store(at, q.to(queries.dtype.element_ty), mask=(row < TOKENS * HEADS) & (d < DIM))
+        live = row < TOKENS * HEADS
+        q = load_queries(projected, cos, sin, q_weight, row // HEADS, row % HEADS, d, live, TOKENS, P)
+        tl.store(queries + row.to(tl.int64) * P.dim + d, q.to(queries.dtype.element_ty), mask=live & (d < P.dim))
     elif KV_PROGRAMS:
-        plane, row = (job - Q_PROGRAMS) // KV_PROGRAMS, (job - Q_PROGRAMS) % KV_PROGRAMS * ROWS + rank
-        token, head = row // KV_HEADS, row % KV_HEADS
-        first, slot = projected + START + head * DIM, tl.load(slots + token, mask=token < TOKENS, other=-1)
-        if plane == 0:
-            new = _turned(
-                first + Q_WIDTH, token, d, cos, sin, k_weight, DIM, HALF, NORMS, EPS, OFFSET, TERMS, TOKENS, STRIDE
-            )
+        row = (job - Q_PROGRAMS) % KV_PROGRAMS * ROWS + rank
+        token, head = row // P.kv_heads, row % P.kv_heads
+        if job < Q_PROGRAMS + KV_PROGRAMS:
+            new = load_keys(projected, cos, sin, k_weight, token, head, d, token < TOKENS, TOKENS, P)
+            store_heads(new, pool, slots, k_scale, 0, token, head, d, token < TOKENS, P)
         else:
-            new = load_sum(first + VALUES, token, d, (token < TOKENS) & (d < DIM), TERMS, TOKENS, STRIDE)
-            if NORMS_VALUES:
-                new *= inverse_rms(new, DIM, VALUE_EPS)
-        if SCALES:
-            new /= tl.where(plane == 0, tl.load(k_scale + head % SCALES), tl.load(v_scale + head % SCALES))
-        page = (slot // PAGE).to(tl.int64)  # Pools outgrow 2**31 elements.
-        target = pool + (((page * 2 + plane) * KV_HEADS + head) * PAGE + slot % PAGE) * DIM + d
-        tl.store(target, encode(new, pool, LIMIT), mask=(slot >= 0) & (d < DIM))
+            new = load_values(projected, token, head, d, token < TOKENS, TOKENS, P)
+            store_heads(new, pool, slots, v_scale, 1, token, head, d, token < TOKENS, P)
+
+
+# In these, `token`, `head` and `live` are [rows, 1], `d` is [1, a power of two], and `tokens` counts the step's.
 
 
 @triton.jit
-def _turned(
-    first,  # [ROWS, 1]: each head's first column in the first term
-    token: tl.tensor,
-    d: tl.tensor,
-    cos,
-    sin,
-    weight,
-    DIM: tl.constexpr,
-    HALF: tl.constexpr,
-    NORMS: tl.constexpr,
-    EPS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    TERMS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    STRIDE: tl.constexpr,
-) -> tl.tensor:
-    """Heads [ROWS, PADDED_DIM] after their norm and rotation. A channel's partner is a second load, from the cache."""
-    live, turns = (token < TOKENS) & (d < DIM), (token < TOKENS) & (d < 2 * HALF)
-    partner, angle = (d + HALF) % (2 * HALF), token * HALF + d % HALF
-    own = load_sum(first, token, d, live, TERMS, TOKENS, STRIDE)
-    other = load_sum(first, token, partner, turns, TERMS, TOKENS, STRIDE)
+def load_queries(projected, cos, sin, weight, token, head, d, live, tokens, P: tl.constexpr) -> tl.tensor:
+    return _turned(projected + P.queries + head * P.query_stride, cos, sin, weight, token, d, live, tokens, P)
+
+
+@triton.jit
+def load_gates(projected, token, head, d, live, tokens, P: tl.constexpr) -> tl.tensor:
+    first = projected + P.queries + head * P.query_stride + P.dim
+    return tl.sigmoid(load_sum(first, token, d, live & (d < P.dim), P.terms, tokens, P.stride))
+
+
+@triton.jit
+def load_keys(projected, cos, sin, weight, token, head, d, live, tokens, P: tl.constexpr) -> tl.tensor:
+    return _turned(projected + P.keys + head * P.dim, cos, sin, weight, token, d, live, tokens, P)
+
+
+@triton.jit
+def load_values(projected, token, head, d, live, tokens, P: tl.constexpr) -> tl.tensor:
+    values = load_sum(projected + P.values + head * P.dim, token, d, live & (d < P.dim), P.terms, tokens, P.stride)
+    if P.norms_values:
+        values *= inverse_rms(values, P.dim, P.value_eps)
+    return values
+
+
+@triton.jit
+def store_heads(new, pool, slots, scale, PLANE: tl.constexpr, token, head, d, live, P: tl.constexpr) -> None:
+    slot = tl.load(slots + token, mask=live, other=-1)
+    if P.scales:
+        new /= tl.load(scale + head % P.scales)
+    page = (slot // P.page).to(tl.int64)  # Pools outgrow 2**31 elements.
+    target = pool + (((page * 2 + PLANE) * P.kv_heads + head) * P.page + slot % P.page) * P.dim + d
+    tl.store(target, encode(new, pool, P.limit), mask=(slot >= 0) & (d < P.dim))
+
+
+@triton.jit
+def _turned(first, cos, sin, weight, token, d, live, tokens, P: tl.constexpr) -> tl.tensor:
+    """The heads at `first`, after their norm and rotation. A channel's partner is a second load, from the cache."""
+    turns, partner, angle = live & (d < 2 * P.half), (d + P.half) % (2 * P.half), token * P.half + d % P.half
+    own = load_sum(first, token, d, live & (d < P.dim), P.terms, tokens, P.stride)
+    other = load_sum(first, token, partner, turns, P.terms, tokens, P.stride)
     cosine, sine = tl.load(cos + angle, mask=turns, other=1.0), tl.load(sin + angle, mask=turns, other=0.0)
-    if NORMS:
-        own_scale, other_scale = tl.load(weight + d, mask=d < DIM, other=0.0), tl.load(weight + partner)
-        inverse = inverse_rms(own, DIM, EPS)
-        own, other = own * inverse * (own_scale + OFFSET), other * inverse * (other_scale + OFFSET)
-    return own * cosine + tl.where(d < HALF, -other, other) * sine
+    if P.norms:
+        own_scale, other_scale = tl.load(weight + d, mask=d < P.dim, other=0.0), tl.load(weight + partner)
+        inverse = inverse_rms(own, P.dim, P.eps)
+        own, other = own * inverse * (own_scale + P.offset), other * inverse * (other_scale + P.offset)
+    return own * cosine + tl.where(d < P.half, -other, other) * sine

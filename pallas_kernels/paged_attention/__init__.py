@@ -1,14 +1,21 @@
 """Attention over a paged KV cache, for prefills and decodes mixed in one flat batch."""
 
-from jax import Array
+from typing import Any
 
+import jax
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels import kv_write
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import RaggedBatch
-from pallas_kernels.paged_attention import native, xla
-from pallas_kernels.paged_attention.check import AttentionCall
+from pallas_kernels.kv_write.heads import Heads
+from pallas_kernels.paged_attention import native, reference, xla
+from pallas_kernels.paged_attention.check import AttentionCall, SelfAttentionCall
+from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.pool import CacheScales, scales_count, value_dtype
 
-__all__ = ["RaggedBatch", "paged_attention"]
+__all__ = ["RaggedBatch", "paged_attention", "self_attention"]
 
 
 def paged_attention(
@@ -27,11 +34,7 @@ def paged_attention(
     Slots that no token of a sequence can see may hold anything, NaN included, and unused table entries may name any
     page of the pool. The rows of padding tokens are unspecified.
     """
-    _check(q, pool, batch, scale, window)
-    (_, heads, dim), (_, _, kv_heads, page_size, _) = q.shape, pool.shape
-    length, two_way = page_table.shape[1] * page_size, batch.ahead is not None
-    cache = None if value_dtype(pool) == q.dtype else value_dtype(pool), scales_count(scales, kv_heads)
-    call = AttentionCall(q.dtype, heads, kv_heads, dim, page_size, window, scale, length, two_way, *cache)
+    call = _describe(q, pool, page_table, batch, scales, scale, window)
     kernel = call.record(backend)
     if kernel == "native":
         return native.paged_attention(q, pool, page_table, batch, scales, scale=scale, window=window)
@@ -48,7 +51,55 @@ def paged_attention(
     return triton.paged_attention(q, pool, page_table, batch, scales, scale=scale, window=window, backend=backend)
 
 
-def _check(q: Array, pool: Array, batch: RaggedBatch, scale: float, window: int | None) -> None:
+def self_attention(
+    pool: Array,
+    projected: Array | PartialSums,
+    cos: Array,
+    sin: Array,
+    slots: Array,  # where the table has this step's tokens
+    q_weight: Array | None,
+    k_weight: Array | None,
+    scales: CacheScales | None,
+    page_table: Array,
+    batch: RaggedBatch,
+    *,
+    heads: Heads,
+    dtype: DTypeLike,
+    scale: float,
+    window: int | None,
+    backend: Backend,
+) -> tuple[Array, Array]:  # [T, H, K] in `dtype`, and the pool
+    """`rotate_and_write`, `paged_attention`, and the sigmoid gate of heads that have one.
+
+    No sequence may read a slot that another writes. If none is a prefill, Triton does it all in one kernel.
+    """
+    written, terms = (cos, sin, slots, q_weight, k_weight, scales), PartialSums.of(projected)
+    how: dict[str, Any] = {"scale": scale, "window": window, "backend": backend}
+    if backend.implementation("attention") in ("mosaic", "triton") and not batch.has_prefills(len(slots)):
+        write = kv_write.describe(pool, terms, *written, heads=heads, dtype=dtype)
+        queries = jax.ShapeDtypeStruct((len(slots), heads.queries, write.head_size), write.dtype)
+        call = SelfAttentionCall.of(_describe(queries, pool, page_table, batch, scales, scale, window), write)
+        if call.record(backend) == write.kernel(backend) == "triton":
+            from pallas_kernels.paged_attention import triton
+
+            return triton.self_attention(
+                pool, terms, *written, page_table, batch, heads=heads, dtype=write.dtype, **how
+            )
+    q, pool = kv_write.rotate_and_write(pool, terms, *written, heads=heads, dtype=dtype, backend=backend)
+    out = paged_attention(q, pool, page_table, batch, scales, **how)
+    return reference.gated(out, terms) if heads.gated else out, pool
+
+
+def _describe(
+    q: Array | jax.ShapeDtypeStruct,
+    pool: Array,
+    page_table: Array,
+    batch: RaggedBatch,
+    scales: CacheScales | None,
+    scale: float,
+    window: int | None,
+) -> AttentionCall:
+    """Refuses arguments that do not fit."""
     _, heads, dim = q.shape
     _, planes, kv_heads, page_size, pool_dim = pool.shape
     if planes != 2 or pool_dim != dim or heads % kv_heads:
@@ -63,3 +114,7 @@ def _check(q: Array, pool: Array, batch: RaggedBatch, scale: float, window: int 
         raise ValueError(f"the scale must be positive, not {scale}")
     if window is not None and window < 1:
         raise ValueError(f"the window must be None or at least 1, not {window}")
+    length, two_way = page_table.shape[1] * page_size, batch.ahead is not None
+    cache, count = None if value_dtype(pool) == q.dtype else value_dtype(pool), scales_count(scales, kv_heads)
+    sizes = heads, kv_heads, dim, page_size
+    return AttentionCall(q.dtype, *sizes, window, scale, length, two_way, cache=cache, scales=count)

@@ -9,16 +9,19 @@ import numpy as np
 
 from pallas_kernels import paged_attention
 from pallas_kernels.backend import Backend
-from pallas_kernels.call import Call
+from pallas_kernels.batch import DECODE_TOKENS
+from pallas_kernels.call import Call, PoolCall
+from pallas_kernels.kv_write.check import WriteCall
+from pallas_kernels.kv_write.reference import rotate_and_write
 from pallas_kernels.paged_attention import reference
 from pallas_kernels.paged_attention.tiles import MOSAIC
-from pallas_kernels.pool import FP8, encode, pool_dtype
+from pallas_kernels.pool import FP8, encode, pool_dtype, value_dtype
 from pallas_kernels.runtime.hopper import why_not_wgmma
 from pallas_kernels.sample import Noise, Sample, Step, cache_scales
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionCall(Call):
+class AttentionCall(PoolCall):
     operation = "attention"
     epsilons = 4  # It rounds the softmax's weights, and the result.
 
@@ -30,17 +33,13 @@ class AttentionCall(Call):
     scale: float = dataclasses.field(repr=False)
     max_length: int = dataclasses.field(repr=False)  # what a row of the page table holds
     two_way: bool = False
-    cache: np.dtype | None = None  # the pool's type, if it is not the model's
-    scales: int = 0
-
-    @property
-    def held(self) -> np.dtype:
-        return self.dtype if self.cache is None else self.cache
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
         plain = cls(dtype, 8, 4, 256, 16, window=1024, scale=1.0, max_length=8192)
-        return [plain, dataclasses.replace(plain, cache=FP8, scales=1)]
+        write = WriteCall.typical(dtype)[0]
+        assert isinstance(write, WriteCall)
+        return [plain, dataclasses.replace(plain, cache=FP8, scales=1), SelfAttentionCall.of(plain, write)]
 
     def why_not_mosaic(self, backend: Backend) -> str | None:
         if self.cache is not None or self.scales:
@@ -65,15 +64,8 @@ class AttentionCall(Call):
         counts, lengths = step.sequences(max(window + 3 * page, 290 if step.is_light else 700))
         context, judged = int(lengths.max()), counts.sum()
         longest = -(-context // page)
-        width = max(-(-self.max_length // page), longest)  # of the table, which is compiled into a kernel
-        batch = step.batch(context, width * page)
-        table, pages = self._page_table(batch, width, longest, shares_pages=not step.runs)
-        row = batch.table_rows[: len(counts)].repeat(counts)[:, None]
-        last = position = (np.arange(judged) + (lengths - counts.cumsum()).repeat(counts))[:, None]
-        if self.two_way:  # Each half of a run is an image.
-            ahead = np.concatenate([np.arange(half)[::-1] for count in counts for half in (count // 2, -(-count // 2))])
-            batch = batch._replace(ahead=np.pad(np.int32(ahead), (0, step.tokens - judged)))
-            last = position + ahead[:, None]
+        batch, table, pages, row, position = self._place(step, context, shares_pages=not step.runs)
+        last = position if batch.ahead is None else position + batch.ahead[:judged, None]
         edges = np.hstack([position - (window or context) + [0, 1], last + np.arange(2)])  # [judged, 4]
         edges = edges.clip(0, lengths.repeat(counts)[:, None] - 1)
         is_new = np.diff(edges, prepend=-1) > 0
@@ -107,6 +99,19 @@ class AttentionCall(Call):
             lambda out: out[: batch.query_starts[-1]].reshape(-1, size),
         )
 
+    def _place(self, step: Step, context: int, *, shares_pages: bool) -> tuple[Any, np.ndarray, int, Any, Any]:
+        """The batch, its table and the count of pages; then each judged token's row and position, as [judged, 1]."""
+        (counts, lengths), longest = step.sequences(context), -(-context // self.page_size)
+        width = max(-(-self.max_length // self.page_size), longest)  # of the table, which is compiled into a kernel
+        batch = step.batch(context, width * self.page_size)
+        if self.two_way:  # Each half of a run is an image.
+            ahead = np.concatenate([np.arange(half)[::-1] for count in counts for half in (count // 2, -(-count // 2))])
+            batch = batch._replace(ahead=np.pad(np.int32(ahead), (0, step.tokens - len(ahead))))
+        row = batch.table_rows[: len(counts)].repeat(counts)
+        position = np.arange(counts.sum()) + (lengths - counts.cumsum()).repeat(counts)
+        table, pages = self._page_table(batch, width, longest, shares_pages=shares_pages)
+        return batch, table, pages, row[:, None], position[:, None]
+
     def _page_table(self, batch: Any, width: int, longest: int, *, shares_pages: bool) -> tuple[np.ndarray, int]:
         """With the count of pages. Entries past a sequence's end name one more, which holds NaN."""
         rng, is_used = np.random.default_rng(0), np.arange(width) * self.page_size < batch.kv_lengths[:, None]
@@ -118,3 +123,75 @@ class AttentionCall(Call):
         else:
             table[is_used] = rng.permutation(pages)
         return table[batch.table_rows.argsort()], pages
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SelfAttentionCall(AttentionCall):
+    """In a step that only decodes, attention that does the `write` too, and the gate."""
+
+    epsilons = 8  # It rounds queries, keys and values as well.
+
+    write: WriteCall = dataclasses.field(repr=False)
+
+    @classmethod
+    def of(cls, attention: AttentionCall, write: WriteCall) -> "SelfAttentionCall":
+        return cls(**vars(attention), write=write)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, with the write"
+
+    @property
+    def most_tokens(self) -> int:
+        return DECODE_TOKENS
+
+    @property
+    def tolerance(self) -> float:
+        """A new key or value near a tie may round either way, which in a coarser cache outweighs the rest."""
+        return max(super().tolerance, 1.5 * float(jnp.finfo(self.held).eps))
+
+    def steps(self, backend: Backend, is_gpu: bool) -> tuple[Step, ...]:
+        return (Step(DECODE_TOKENS, is_light=not is_gpu),)
+
+    def sample(self, step: Step, backend: Backend) -> Sample:
+        """The new tokens' slots start as NaN, so a read that comes too soon shows. Plain attention checks the edges."""
+        size, page, heads = self.head_size, self.page_size, self.write.heads
+        counts, lengths = step.sequences(263)  # The drafts then lie on both sides of a block's end.
+        context, live = int(lengths.max()), counts.sum()
+        batch, table, pages, row, position = self._place(step, context, shares_pages=False)
+        own_pages, offsets = table[row, position // page][:, 0], position[:, 0] % page
+        slots = np.pad(np.int32(own_pages * page + offsets), (0, step.tokens - live), constant_values=-1)
+        attending: dict[str, Any] = {"scale": self.scale, "window": self.window}
+        writing: dict[str, Any] = {"heads": heads, "dtype": self.dtype}
+
+        def draw(noise: Noise) -> tuple[Any, ...]:
+            scales, old = cache_scales(self.scales, 1 / 50), noise(pages + 1, 2, self.kv_heads, page, size)
+            old = old.at[pages].set(np.nan) / (jnp.stack(scales)[:, :, None, None] if scales else 1)
+            if heads.projects:
+                old = old.at[own_pages, :, :, offsets].set(np.nan)
+            projected, cos, sin, q_weight, k_weight = self.write.draw_projection(noise, step.tokens)
+            if q_weight is not None:  # The scores keep a size at which many keys count.
+                q_weight = q_weight / (self.scale * math.sqrt(size)) - heads.offset
+            pool = encode(old, self.held, self.dtype)
+            return pool, projected, cos, sin, slots, q_weight, k_weight, scales, table, batch.at_most(int(counts.max()))
+
+        def rows(results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            out, pool = results
+            return out[:live].reshape(-1, size), pool[own_pages, :, :, offsets].view(value_dtype(pool)).reshape(
+                -1, size
+            )
+
+        def run_reference(pool: jax.Array, projected: Any, *rest: Any) -> tuple[jax.Array, jax.Array]:
+            *written, table, batch = rest
+            q, pool = rotate_and_write(pool, projected.total(), *written, **writing)
+            q, table = q.astype(jnp.float32), table[:, : -(-context // page)]
+            out = reference.paged_attention(q, pool, table, batch, written[-1], **attending)
+            return rows((reference.gated(out, projected) if heads.gated else out, pool))
+
+        return Sample(
+            draw,
+            functools.partial(paged_attention.self_attention, **writing, **attending, backend=backend),
+            run_reference,
+            lambda pool, *rest: (pool.view(pool_dtype(self.held, backend)), *rest),
+            rows,
+            state=0,
+        )

@@ -13,7 +13,7 @@ from jax import Array
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import RaggedBatch
 from pallas_kernels.paged_attention.mosaic_kernel import Shape, attention_kernel
-from pallas_kernels.paged_attention.plan import plan_decodes, plan_prefills
+from pallas_kernels.paged_attention.plan import count_shares, plan_work
 from pallas_kernels.paged_attention.tiles import MOSAIC
 from pallas_kernels.paged_attention.triton import merge
 from pallas_kernels.runtime.mosaic import ROWS, launch
@@ -53,18 +53,19 @@ def paged_attention(
             backend=backend,
         )
 
-    sizes = {"tokens": tokens, "group": group}
-    parts, merges, slots = plan_decodes(
-        batch, **sizes, window=window, rows=decode.rows, keys=decode.keys, kv_heads=kv_heads, backend=backend
-    )
+    plan = functools.partial(plan_work, batch, tokens=tokens, group=group, window=window)
+    shares = count_shares(batch, tokens=tokens, window=window, copies=kv_heads, backend=backend)
+    parts, merges, _ = plan(decodes=True, rows=decode.rows, keys=decode.keys, shares=shares)
     out_types = (
         jax.ShapeDtypeStruct((tokens * heads, dim), q.dtype),
-        jax.ShapeDtypeStruct((slots * kv_heads * ROWS, dim), jnp.float32),
-        jax.ShapeDtypeStruct((slots, kv_heads, 2, ROWS), jnp.float32),
+        jax.ShapeDtypeStruct((shares * kv_heads * ROWS, dim), jnp.float32),
+        jax.ShapeDtypeStruct((shares, kv_heads, 2, ROWS), jnp.float32),
     )
     out, sums, stats = attend(parts, decode, out_types=out_types)
     out_ref = jax.new_ref(out)
-    merge(merges, sums, stats, out_ref, group=group, backend=backend)
+    # A slot has a warpgroup's rows, even if whole tokens do not fill them.
+    merge(merges.at[:, 4].set(ROWS), sums, stats, out_ref, kv_heads=kv_heads, group=group, backend=backend)
     if batch.has_prefills(tokens):
-        attend(plan_prefills(batch, **sizes, window=window, rows=prefill.readers * prefill.rows), prefill, out_ref)
+        whole = plan(decodes=False, rows=prefill.readers * prefill.rows, keys=prefill.keys, shares=1)
+        attend(whole.parts, prefill, out_ref)
     return jax.freeze(out_ref).reshape(q.shape)

@@ -45,7 +45,7 @@ def attention_kernel(
     q: Any,  # [N, T * G + spare rows, K]
     pool: Any,  # [pages * 2 * N * pieces in a page, piece, K]
     page_table: Any,  # [rows, max_pages]
-    tiles: Any,  # [tiles, 7]: the fields of plan.TilePlan, then the slot
+    tiles: Any,  # [parts, 9], as in plan.Work
     ahead: Any,  # [T * G + spare rows] `RaggedBatch.ahead`, counted in rows; or None
     out: Any,  # [T * H, K]
     *partials: Any,  # in a decode: sums [slots * N * 64, K] and stats [slots, N, 2, 64]
@@ -58,7 +58,7 @@ def attention_kernel(
 
     def run(memory: Any, filled: Any, *barriers: Any) -> None:
         (queries, keys, values), (staged_out, *staged_sums) = memory
-        tile = TilePlan(tiles[index, 0], tiles[index, 1], tiles[index, 2], begin, end, tiles[index, 5])
+        tile = TilePlan(tiles[index, 0], tiles[index, 1], tiles[index, 2], begin, end, tiles[index, 5], tiles[index, 6])
         ring = _Ring(shape, tile, keys, values, filled, *barriers)
         fetch = functools.partial(ring.fetch, pool, page_table, head)
 
@@ -84,7 +84,7 @@ def attention_kernel(
                 _store(staged_sums[0], sums, (slot * shape.kv_heads + head) * ROWS, shape.group, tokens, shape.group)
 
             if partials:
-                slot = tiles[index, 6]
+                slot = tiles[index, 7]
                 lax.cond(slot < 0, finish, lambda: leave_part(slot))
             else:
                 finish()

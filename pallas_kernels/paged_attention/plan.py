@@ -13,7 +13,9 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.batch import DECODE_TOKENS, RaggedBatch, take
 
 PROGRAMS_PER_MULTIPROCESSOR = 2  # Splitting aims at this many.
-MIN_PART_KEYS = 128  # A shorter part costs more to merge than it saves.
+MIN_PART_KEYS = 128  # A shorter part costs more to merge than it saves,
+MIN_PART_KEYS_PER_ROW = 4  # and so does one whose partial result is half as large as its keys and values.
+SHORT_WINDOW = 1024  # No program with so few keys holds up a card that has enough others.
 
 
 class TilePlan(NamedTuple):
@@ -25,6 +27,7 @@ class TilePlan(NamedTuple):
     key_begin: Array
     key_end: Array  # equal to key_begin in a spare tile
     table_row: Array
+    first_token: Array  # of its sequence in this step
 
 
 class Merges(NamedTuple):
@@ -36,38 +39,51 @@ class Merges(NamedTuple):
     parts: Array
 
 
+class Work(NamedTuple):
+    """One launch's. Each KV head has a program for each part, and the card starts them in order."""
+
+    # [parts, 9]: the fields of `TilePlan`, the slot, and the step's tokens. As a constant of the kernel, that count
+    # would cost a compilation for each size of step.
+    parts: Array
+    merges: Array  # [merges, 5]: the fields of `Merges`, and the rows of a slot
+    end: int  # the rows of partial results that it and the launch before it need, for each KV head
+
+
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def plan_decodes(
+def count_shares(batch: RaggedBatch, *, tokens: int, window: int | None, copies: int, backend: Backend) -> int:
+    """Into how many a launch's work is cut, if each part takes `copies` programs. With 1, nothing is ever split."""
+    shares = max(PROGRAMS_PER_MULTIPROCESSOR * backend.multiprocessors // copies, 1)
+    is_full = tokens // min(batch.longest(tokens), DECODE_TOKENS) >= shares
+    return 1 if is_full and window is not None and window <= SHORT_WINDOW else shares
+
+
+def plan_work(
     batch: RaggedBatch,
     *,
+    decodes: bool,  # for the sequences of up to DECODE_TOKENS, or for the others
     tokens: int,
     group: int,
     window: int | None,
     rows: int,
     keys: int,
-    kv_heads: int,
-    backend: Backend,
-) -> tuple[Array, Array, int]:
-    """The parts [parts, 7] as `TilePlan`'s fields and a slot, the merges [merges, 4], and the count of slots."""
-    longest = min(batch.longest(tokens), DECODE_TOKENS)
-    tiles, _ = list_tiles(batch, tokens=tokens, shortest=1, longest=longest, rows=rows, group=group, window=window)
-    shares = cdiv(PROGRAMS_PER_MULTIPROCESSOR * backend.multiprocessors, kv_heads)
-    parts, slot, merges = split_tiles(tiles, shares=shares, block=keys, min_blocks=cdiv(MIN_PART_KEYS, keys))
-    return jnp.stack([*parts, slot], axis=1), jnp.stack(merges, axis=1), 2 * shares
-
-
-def plan_prefills(batch: RaggedBatch, *, tokens: int, group: int, window: int | None, rows: int) -> Array:
-    """Whole tiles [tiles, 7], in the form of `plan_decodes`'s parts."""
-    tiles, count = list_tiles(
-        batch, tokens=tokens, shortest=DECODE_TOKENS + 1, longest=tokens, rows=rows, group=group, window=window
+    shares: int,
+    after: int = 0,  # the `end` of the launch before
+) -> Work:
+    longest = batch.longest(tokens)
+    shortest, longest = (1, min(longest, DECODE_TOKENS)) if decodes else (DECODE_TOKENS + 1, longest)
+    tiles, _ = list_tiles(
+        batch, tokens=tokens, shortest=shortest, longest=longest, rows=rows, group=group, window=window
     )
-    # Start the tiles at the end of a prompt first, as they see the most keys; spare ones stay last.
-    index = jnp.arange(len(tiles.first_row))
-    order = jnp.where(index < count, count - 1 - index, index)
-    return jnp.stack([*(field[order] for field in tiles), jnp.full_like(order, -1)], axis=1)
+    first, min_blocks = cdiv(after, rows), cdiv(max(MIN_PART_KEYS, MIN_PART_KEYS_PER_ROW * rows * (not decodes)), keys)
+    parts, slot, merges = split_tiles(tiles, shares=shares, block=keys, min_blocks=min_blocks, first_slot=first)
+    return Work(
+        jnp.stack([*parts, slot, jnp.full_like(slot, tokens)], axis=1),
+        jnp.stack([*merges, jnp.full_like(merges.parts, rows)], axis=1),
+        (first + shares) * rows if shares > 1 else after,
+    )
 
 
 def list_tiles(
@@ -92,7 +108,8 @@ def list_tiles(
     if window is not None:
         key_begin = jnp.maximum(lax.div(first_row, group) + shift - window + 1, 0)
     key_end = jnp.where(live, key_end, key_begin)
-    return TilePlan(first_row, end_row, shift, key_begin, key_end, take(batch.table_rows, sequence)), counts.sum()
+    of_sequence = take(batch.table_rows, sequence), take(starts, sequence)
+    return TilePlan(first_row, end_row, shift, key_begin, key_end, *of_sequence), counts.sum()
 
 
 def list_spans(batch: RaggedBatch, tokens: int, shortest: int, longest: int, rows: int) -> tuple[Array, Array]:
@@ -101,33 +118,50 @@ def list_spans(batch: RaggedBatch, tokens: int, shortest: int, longest: int, row
     return jnp.stack([tiles.first_row, tiles.end_row, tiles.first_row + tiles.shift, tiles.table_row], axis=1), count
 
 
-def split_tiles(tiles: TilePlan, *, shares: int, block: int, min_blocks: int) -> tuple[TilePlan, Array, Merges]:
-    """Split tiles along their keys so that no part has more than one of `shares` equal shares of all the work.
+def split_tiles(
+    tiles: TilePlan, *, shares: int, block: int, min_blocks: int, first_slot: int = 0
+) -> tuple[TilePlan, Array, Merges]:
+    """Split each tile along its keys, into a part for each of `shares` equal shares of all the work that it holds.
 
     One long context is thus spread over the card whether it is alone or among short ones, and a large even batch is not
-    split at all. Returns the parts, each part's slot for its partial result (below `2 * shares`; -1 for a whole tile)
-    and the merges that finish the split tiles.
+    split at all. Rounding down leaves no few parts for a last turn of the card. Returns the parts with the longest
+    first, each part's slot for its partial result (one of `shares`; -1 for a whole tile) and the merges that finish the
+    split tiles.
     """
     first_block = lax.div(tiles.key_begin, block)
     blocks = jnp.where(tiles.key_end > tiles.key_begin, lax.div(tiles.key_end + block - 1, block) - first_block, 0)
-    share = jnp.maximum(lax.div(blocks.sum() + shares - 1, shares), min_blocks)
-    counts = lax.div(blocks + share - 1, share)
-    slots = jnp.where(counts > 1, counts, 0)
-    first_slot = jnp.cumsum(slots) - slots
+    share = jnp.maximum(lax.div(blocks.sum() + shares - 1, shares), 1)
+    counts = jnp.minimum(lax.div(blocks, share), lax.div(blocks + min_blocks - 1, min_blocks))
+    counts = jnp.maximum(counts, jnp.minimum(blocks, 1))
 
-    tile, rank, live = _repeat(counts, len(counts) + shares - 1)
-    parts = TilePlan(*(take(field, tile) for field in tiles))
-    size = take(lax.div(blocks + counts - 1, jnp.maximum(counts, 1)), tile)  # Equal parts, not a short last one.
-    begin = (take(first_block, tile) + rank * size) * block
+    # Sums over all pairs of tiles put them in order. That is one launch, and compiles much sooner than a sort.
+    index, size = jnp.arange(len(counts)), lax.div(blocks + counts - 1, jnp.maximum(counts, 1))
+    is_earlier = (size > size[:, None]) | ((size == size[:, None]) & (index < index[:, None]))
+    first_part, slots_before, merge = (
+        jnp.where(is_earlier, each, 0).sum(1) for each in (counts, jnp.where(counts > 1, counts, 0), counts > 1)
+    )
+
+    tile, rank, live = _spread(first_part, counts, len(counts) + shares - 1)
+    parts, count = TilePlan(*(take(field, tile) for field in tiles)), jnp.maximum(take(counts, tile), 1)
+    begin, end = ((take(first_block, tile) + lax.div(take(blocks, tile) * (rank + n), count)) * block for n in (0, 1))
     key_begin = jnp.maximum(parts.key_begin, begin)
-    key_end = jnp.where(live, jnp.minimum(parts.key_end, begin + size * block), key_begin)
-    slot = jnp.where(take(counts, tile) > 1, take(first_slot, tile) + rank, -1)
+    key_end = jnp.where(live, jnp.minimum(parts.key_end, end), key_begin)
+    slot = jnp.where(count > 1, first_slot + take(slots_before, tile) + rank, -1)
 
-    tile, _, live = _repeat((counts > 1).astype(jnp.int32), min(len(counts), shares))
+    tile, _, live = _spread(merge, (counts > 1).astype(jnp.int32), min(len(counts), shares // 2))
     first_row = take(tiles.first_row, tile)
     end_row = jnp.where(live, take(tiles.end_row, tile), first_row)
-    merges = Merges(first_row, end_row, take(first_slot, tile), take(counts, tile))
+    merges = Merges(first_row, end_row, first_slot + take(slots_before, tile), take(counts, tile))
     return parts._replace(key_begin=key_begin, key_end=key_end), slot, merges
+
+
+def _spread(firsts: Array, counts: Array, bound: int) -> tuple[Array, Array, Array]:
+    """As `_repeat`, for owners whose entries begin at `firsts`, in any order."""
+    index = jnp.arange(bound, dtype=jnp.int32)
+    owns = (index[:, None] >= firsts) & (index[:, None] < firsts + counts)
+    owner = jnp.where(owns, jnp.arange(len(counts)), -1).max(1)
+    live, owner = owner >= 0, jnp.maximum(owner, 0)
+    return owner, jnp.where(live, index - take(firsts, owner), 0), live
 
 
 def _repeat(counts: Array, bound: int) -> tuple[Array, Array, Array]:

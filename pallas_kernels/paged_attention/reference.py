@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.batch import RaggedBatch
+from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.pool import CacheScales, value_dtype
 
 
@@ -39,3 +40,10 @@ def paged_attention(
         return jnp.einsum("ngc,nck->ngk", weights, values, precision="highest").reshape(heads, dim)
 
     return jax.lax.map(attend, jnp.arange(tokens)).astype(q.dtype)
+
+
+def gated(out: Array, projected: PartialSums) -> Array:
+    """[T, H, K] times the sigmoid of the K columns that follow each query in the projection."""
+    tokens, heads, dim = out.shape
+    gates = projected.split([2 * heads * dim])[0].total().reshape(tokens, heads, 2, dim)[:, :, 1]
+    return (out * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(out.dtype)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from pallas_kernels.backend import Backend
 
+MOST_SUMS = 128 * 256  # in a program: they fill half of a multiprocessor's registers
+
 
 class LaunchConfig(NamedTuple):
     rows: int  # (token, query head) pairs; 64 or more use wgmma on sm_90
@@ -12,6 +14,10 @@ class LaunchConfig(NamedTuple):
     # Page numbers are loaded before the keys that they locate, and Triton shares the stages between the two loads:
     # 3 stages fetch one block ahead, 5 fetch two, and 2 fetch none.
     stages: int
+
+    def columns(self, dim: int) -> int:
+        """Of the result, that a program takes. Each band of columns computes the same scores again."""
+        return min(dim, MOST_SUMS // self.rows)
 
 
 class TileSizes(NamedTuple):
@@ -24,7 +30,7 @@ def _row(decode: tuple[int, int, int, int], prefill: tuple[int, int, int, int]) 
 
 
 # By compute capability, then by the largest head size that a row serves.
-# sm_86 and sm_89 take sm_120's. sm_103 takes sm_100's, which keep to 32 rows: see `Backend.has_tensor_memory`.
+# sm_86 and sm_89 take sm_120's. sm_103 takes sm_100's, with 32 rows or 16 warps: see `Backend.has_tensor_memory`.
 # On sm_120, a vision tower's heads of 72 would spill registers in the row for 128.
 SIXTEEN_BIT = {
     80: {
@@ -32,21 +38,21 @@ SIXTEEN_BIT = {
         64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
         128: _row((16, 64, 4, 5), (128, 32, 8, 5)),
         256: _row((16, 32, 4, 5), (64, 32, 8, 5)),
-        512: _row((16, 32, 8, 3), (32, 32, 8, 3)),
+        512: _row((16, 32, 8, 3), (64, 32, 8, 3)),
     },
     90: {
         32: _row((16, 64, 4, 5), (128, 128, 8, 5)),
         64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
         128: _row((16, 64, 4, 5), (128, 64, 8, 5)),
         256: _row((16, 32, 4, 5), (128, 32, 8, 5)),
-        512: _row((16, 32, 8, 5), (32, 32, 8, 5)),
+        512: _row((16, 32, 8, 5), (128, 32, 8, 3)),
     },
     100: {
         32: _row((16, 64, 4, 5), (32, 64, 2, 5)),
         64: _row((16, 64, 4, 5), (32, 32, 2, 5)),
         128: _row((16, 64, 4, 5), (32, 64, 4, 5)),
         256: _row((16, 32, 4, 5), (32, 32, 4, 5)),
-        512: _row((16, 32, 8, 5), (32, 32, 8, 3)),
+        512: _row((16, 32, 8, 5), (64, 32, 16, 5)),
     },
     120: {
         32: _row((16, 64, 4, 5), (128, 128, 8, 5)),
@@ -54,7 +60,7 @@ SIXTEEN_BIT = {
         72: _row((16, 64, 4, 5), (128, 32, 8, 3)),
         128: _row((16, 64, 4, 5), (128, 32, 8, 5)),
         256: _row((16, 32, 4, 5), (64, 32, 8, 3)),
-        512: _row((16, 16, 8, 3), (32, 16, 8, 3)),
+        512: _row((16, 16, 8, 3), (64, 16, 8, 3)),
     },
 }
 

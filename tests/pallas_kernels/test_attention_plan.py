@@ -4,8 +4,11 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 
+from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention.plan import list_tiles, split_tiles
+from pallas_kernels.paged_attention.tiles import SIXTEEN_BIT
 from tests.support.kernel_cases import ragged_batch
 
 TOKENS, SEQUENCES, GROUP, ROWS, SHARES = 96, 32, 3, 16, 33
@@ -38,9 +41,10 @@ def test_every_row_and_key_is_covered_once():
         rows = np.concatenate([np.arange(tiles.first_row[i], tiles.end_row[i]) for i in range(count)])
         assert rows.tolist() == list(range(queries.sum() * GROUP))
         live = parts.key_end > parts.key_begin
+        assert (live[:-1] >= live[1:]).all()
         slots = slot[live & (slot >= 0)]
         assert len(set(slots)) == len(slots) == merges.parts[merges.end_row > merges.first_row].sum()
-        assert (slots < 2 * SHARES).all()
+        assert (slots < SHARES).all()
         for i in range(count):
             own = live & (parts.first_row == tiles.first_row[i])
             assert [tiles.key_begin[i], *parts.key_end[own]] == [*parts.key_begin[own], tiles.key_end[i]]
@@ -58,3 +62,46 @@ def test_a_long_decode_is_spread_out_alone_and_among_short_ones():
 
 def test_short_contexts_are_not_split():
     assert part_lengths([(1, 128), (1, 5)]).tolist() == [128, 5]
+
+
+def programs_of(sequences, capability, heads, kv_heads, dim):
+    """The prefill launch's tile, and the keys of each of its busy programs in the order in which they start."""
+    from pallas_kernels.paged_attention.triton import plan_launches
+
+    result, backend = (
+        jax.ShapeDtypeStruct((sum(n for n, _ in sequences), heads, dim), "bfloat16"),
+        Backend("triton", capability),
+    )
+    launches = []
+
+    def prefill_parts(batch):
+        launches.extend(plan_launches(batch, result, kv_heads, None, backend))
+        return launches[1][2].parts
+
+    parts = np.asarray(jax.jit(prefill_parts)(ragged_batch(sequences, range(len(sequences)), len(sequences))))
+    (size, copies, _), keys = launches[1], parts[:, 4] - parts[:, 3]
+    return size, keys[keys > 0].repeat(copies)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("capability", SIXTEEN_BIT)
+@pytest.mark.parametrize("shape", [(16, 2, 256), (32, 4, 512)], ids=["Qwen3.5-35B", "Gemma 4 31B"])
+def test_64_new_tokens_on_100_000_fill_the_card(capability, shape):
+    _, keys = programs_of([(64, 100_064)], capability, *shape)
+    assert 1 <= len(keys) / Backend("triton", capability).multiprocessors <= 2
+    assert keys.max() / keys.mean() < 1.02
+
+
+@pytest.mark.triton
+def test_the_longest_programs_start_first_whatever_the_order_of_the_sequences():
+    size, keys = programs_of([(900, 900), (64, 100_064), (2000, 3000), (30, 30)], 90, 16, 2, 256)
+    assert (keys[1:] <= np.minimum.accumulate(keys)[:-1] + 2 * size.keys).all()
+    assert keys.max() <= keys.sum() / Backend("triton", 90).multiprocessors
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("capability", "most"), [(80, 0.51), (90, 0.38), (100, 0.51), (120, 0.51)])
+def test_heads_of_512_load_fewer_keys_than_tiles_of_32_rows_would(capability, most):
+    tokens, heads, dim = 8192, 32, 512
+    size, keys = programs_of([(tokens, tokens)], capability, heads, 4, dim)
+    assert keys.sum() * (dim + size.columns(dim)) <= most * (heads * tokens**2 / 2) / 32 * 2 * dim

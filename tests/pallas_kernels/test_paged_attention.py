@@ -9,8 +9,11 @@ import pytest
 
 from pallas_kernels import cpu
 from pallas_kernels.backend import Backend
-from pallas_kernels.paged_attention import paged_attention, reference, xla_decode
-from tests.support.kernel_backends import NATIVE, every_backend, every_backend_and_case
+from pallas_kernels.kv_write import Heads
+from pallas_kernels.kv_write.reference import rotate_and_write
+from pallas_kernels.paged_attention import paged_attention, reference, self_attention, xla_decode
+from pallas_kernels.partial_sums import PartialSums
+from tests.support.kernel_backends import NATIVE, TRITON, every_backend, every_backend_and_case
 from tests.support.kernel_cases import ATTENTION_CASES, MIXED, TOLERANCE, attention_inputs, sized_for
 
 
@@ -67,6 +70,55 @@ def test_reference_matches_dense_attention(window, images):
 def test_matches_reference(backend, name):
     case = sized_for(backend, ATTENTION_CASES[name])
     assert_matches_reference(attention_inputs(**case), backend, case.get("window"))
+
+
+DECODE_STEPS = {
+    "gated drafts, over two tiles and across parts": (
+        {"sequences": [(5, 258), (1, 1), (3, 700), *[(4, 18)] * 3], "tokens": 24, "heads": 7, "kv_heads": 1, "dim": 24},
+        Heads(7, gated=True, eps=0.1, offset=1),
+    ),
+    "keys as values, in a window with an image": (
+        {"sequences": [(12, 140), (1, 30)], "images": [(2, 11)], "window": 3, "heads": 8},
+        Heads(8, projects="k", eps=0.1, value_eps=0.1),
+    ),
+    "another layer's cache, and no merge": (
+        {"sequences": [(1, 200 + n) for n in range(16)], "window": 190},
+        Heads(4, projects=""),
+    ),
+}
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", DECODE_STEPS)
+def test_matches_reference_when_a_decode_rotates_writes_and_gates(name):
+    (case, heads), rng = DECODE_STEPS[name], np.random.default_rng(0)
+    q, pool, table, batch = attention_inputs(**case)
+    (tokens, _, dim), live, longest = q.shape, int(batch.query_starts[-1]), max(n for n, _ in case["sequences"])
+    row, position = jax.jit(jax.vmap(batch.locate))(np.arange(live))
+    pool, pages, offsets = np.array(pool), np.asarray(table)[row, np.asarray(position) // 16], np.asarray(position) % 16
+    if heads.projects:
+        pool[pages, :, :, offsets] = np.nan
+    slots = np.pad(pages * 16 + offsets, (0, tokens - live), constant_values=-1)
+    width = sum(heads.widths(pool.shape[2], dim))
+    projected = PartialSums(rng.standard_normal((2 * tokens, width + 8), np.float32) / 2, 2, 8, width)
+    angles, weights = rng.uniform(0, 7, (tokens, 1, 4)).astype(np.float32), rng.random((2, dim), np.float32)
+    written = np.cos(angles), np.sin(angles), slots, *((None, None) if heads.eps is None else weights), None
+    how = {"scale": dim**-0.5, "window": case.get("window")}
+
+    @jax.jit
+    def plainly(pool):
+        q, pool = rotate_and_write(pool, projected.total(), *written, heads=heads)
+        out = reference.paged_attention(q, pool, table, batch, **how)
+        gates = projected.total()[:, : 2 * q[0].size].reshape(tokens, -1, 2, dim)[:, :, 1] if heads.gated else np.inf
+        return out / (1 + jnp.exp(-gates)), pool
+
+    fused = jax.jit(functools.partial(self_attention, heads=heads, dtype="float32", **how, backend=TRITON))
+    (out, got), (expected_out, expected) = (
+        fused(pool, projected, *written, table, batch.at_most(longest)),
+        plainly(pool),
+    )
+    np.testing.assert_allclose(out[:live], expected_out[:live], rtol=0, atol=TOLERANCE["float32"], equal_nan=False)
+    np.testing.assert_allclose(got, expected, rtol=0, atol=TOLERANCE["float32"])
 
 
 def test_a_gpus_way_to_sum_pieces_keeps_sequences_apart():
@@ -141,7 +193,7 @@ def test_random_batches(backend, window):
 
 @pytest.mark.slow
 @pytest.mark.triton
-@pytest.mark.parametrize(("capability", "dim"), [(80, 128), (80, 256), (100, 128), (120, 512)])
+@pytest.mark.parametrize(("capability", "dim"), [(80, 128), (80, 256), (100, 128), (100, 512), (120, 512)])
 def test_tiles_of_other_gpus(capability, dim):
     inputs = attention_inputs([(1, 700), (80, 300)], dim=dim, window=200)
     assert_matches_reference(inputs, Backend("interpret", capability), window=200)

@@ -40,7 +40,7 @@ from pallas_kernels.matmul.check import BLOCK_FP8, INT4, NVFP4, LinearCall, MoeC
 from pallas_kernels.matmul.tiles import FP8
 from pallas_kernels.norm import Branch
 from pallas_kernels.norm.check import NormCall
-from pallas_kernels.paged_attention.check import AttentionCall
+from pallas_kernels.paged_attention.check import AttentionCall, SelfAttentionCall
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.route.check import RouteCall
 from pallas_kernels.sample import Step
@@ -61,10 +61,12 @@ WRITE, ROUTE = (
 )
 SHARED, NORM = LinearCall(BF16, 1024, 2048, BLOCK_FP8, "silu", 257), NormCall(BF16, 2048, 1e-6, 1.0, True, False)
 FP8_SLIDING, FP8_WRITE = (dataclasses.replace(call, cache=pool.FP8, scales=2) for call in (SLIDING, WRITE))
+DECODING = SelfAttentionCall.of(FULL, WRITE)
 ADAPTERS, ADAPTED = LoraCall(BF16, 2048, (256, 128, 128), 16, 4), dataclasses.replace(MIXTURE, adapted=True)
 KERNELS = {
     "lora": ("lora.triton", "low_rank"),
     "attention": ("paged_attention.triton", "paged_attention"),
+    "self_attention": ("paged_attention.triton", "self_attention"),
     "kv_write": ("kv_write.triton", "rotate_and_write"),
     "moe": ("matmul.triton", "fused_moe"),
     "linear": ("matmul.triton", "linear"),
@@ -209,6 +211,8 @@ def raises(kernel, **arguments):
         pytest.param(CONV, rejected_draft_applied, marks=slow),
         pytest.param(CONV, state_forgotten, marks=slow),
         pytest.param(WRITE, write_skipped, marks=slow),
+        pytest.param(DECODING, turned_backwards, marks=slow),
+        pytest.param(DECODING, dropped_page, marks=heavy),
         pytest.param(FP8_SLIDING, scales_of_the_first_head, marks=slow),
         pytest.param(FP8_WRITE, scales_of_the_first_head, marks=slow),
         pytest.param(WRITE, turned_backwards, marks=slow),
@@ -221,7 +225,7 @@ def raises(kernel, **arguments):
     ],
 )
 def test_a_planted_fault_is_far_beyond_the_tolerance(plant, call, fault):
-    plant(call.operation, fault)
+    plant("self_attention" if call == DECODING else call.operation, fault)
     for outcome in compare([call], INTERPRET, jax.devices()[0]):
         assert (outcome.passed, outcome.raised) == (False, None)
         assert outcome.error > 3 * call.tolerance
@@ -234,6 +238,7 @@ def test_a_planted_fault_is_far_beyond_the_tolerance(plant, call, fault):
 def test_honest_rounding_is_far_within_it(dtype):
     calls = SLIDING, LINEAR, MIXTURE, DELTA, CONV, SHARED, WRITE, NORM, FP8_SLIDING, FP8_WRITE
     calls = [dataclasses.replace(call, dtype=jnp.dtype(dtype)) for call in calls]
+    calls.append(SelfAttentionCall.of(*(dataclasses.replace(call, dtype=jnp.dtype(dtype)) for call in (FULL, WRITE))))
     for outcome in compare(calls, INTERPRET, jax.devices()[0]):
         assert outcome.error <= outcome.call.tolerance / 3, outcome
 

@@ -26,6 +26,14 @@ ATTENTION_CASES = {
     "drafts across parts": {"sequences": [(5, 258), (2, 129), (4, 700)], "tokens": 12, "heads": 7, "kv_heads": 1},
     "chunk of a prompt": {"sequences": [(200, 456)], "heads": 3, "kv_heads": 1, "dim": 64},
     "mixed": {"sequences": MIXED, "tokens": 128},
+    "short chunks on long contexts": {"sequences": [(20, 1700), (2, 300), (45, 1100)], "heads": 3, "kv_heads": 1},
+    "a split chunk in a window": {
+        "sequences": [(40, 1400)],
+        "images": [(4, 40)],
+        "window": 1030,
+        "heads": 3,
+        "kv_heads": 1,
+    },
     "only padding": {"sequences": [], "tokens": 24},
     "window of 1": {"sequences": MIXED, "window": 1, "heads": 2},
     "window of 40": {"sequences": MIXED, "window": 40, "heads": 5, "kv_heads": 1, "dim": 96, "dtype": "float16"},
@@ -35,7 +43,7 @@ ATTENTION_CASES = {
     "group of 24": {"sequences": [(1, 280), (18, 18)], "heads": 24, "kv_heads": 1, "dim": 24},
     "drafts over two tiles": {"sequences": [(9, 70), (2, 33)], "heads": 8, "kv_heads": 1, "dim": 64, "window": 50},
     "head size 256": {"sequences": [(1, 200), (40, 100)], "dim": 256, "dtype": "bfloat16"},
-    "head size 512": {"sequences": [(2, 300), (20, 70)], "kv_heads": 1, "dim": 512},
+    "head size 512": {"sequences": [(2, 300), (20, 600)], "kv_heads": 1, "dim": 512},
     # Images that are longer than the window, touch each other, end a run, and lie in a decode that is split.
     "images in a window": {
         "sequences": [(1, 300), (150, 330), (9, 260)],

@@ -19,10 +19,15 @@ WORKDIR /src
 # Dependencies first, so that a change to the source does not download gigabytes again.
 COPY requirements.lock ./
 RUN grep -E '#.* (serve|cuda12)( |$)' requirements.lock > requirements.txt && pip install --no-deps -r requirements.txt
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml hatch_build.py README.md LICENSE ./
 COPY jaxserve jaxserve
 COPY pallas_kernels pallas_kernels
-RUN pip install --no-build-isolation -c requirements.lock ".[cuda12]"
+# The compiler is needed only here, to build the CPU's kernels.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ \
+    && pip install --no-build-isolation -c requirements.lock ".[cuda12]" \
+    && apt-get purge -y --auto-remove g++ \
+    && rm -rf /var/lib/apt/lists/*
 
 # Only /cache and /tmp are written to, so the root may be read-only. Group 0 is for clusters that choose the user.
 # A volume that is mounted under /root/.cache, as vLLM's commands do, follows the link.

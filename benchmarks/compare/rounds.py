@@ -91,8 +91,8 @@ def take_turns(
 
 
 def _takes(contender: Contender, workload: Workload) -> bool:
-    """transformers has no stream to time, so it is left out of the plot."""
-    return contender.family != "transformers" or not workload.only_for_plot
+    """transformers has no stream to time, so it is left out of the plot and of rates after the first token."""
+    return contender.family != "transformers" or not (workload.only_for_plot or workload.counts == "later")
 
 
 def _verify(workload: Workload, answer: Answer) -> None:
@@ -104,6 +104,8 @@ def _verify(workload: Workload, answer: Answer) -> None:
 
 
 def _tokens_per_second(workload: Workload, answer: Answer) -> float:
+    if workload.counts == "later":
+        return 1000 / answer.figures["median_tpot_ms"]
     prompt, new = map(sum, zip(*answer.lengths, strict=True))
     return {"prompt": prompt, "new": new, "total": prompt + new}[workload.counts] / answer.figures["duration"]
 

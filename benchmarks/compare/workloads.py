@@ -16,7 +16,8 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     # Over the whole wall time. A rate after the first event would reward a server that holds that event back.
-    counts: Literal["new", "prompt", "total"] = "new"
+    # Only "later" leaves out the first token's time, where a long prefill would hide the decoding.
+    counts: Literal["new", "prompt", "total", "later"] = "new"
     turns: int = 1  # requests in each stream
     model: str = SMOLLM2
     dummy_weights: bool = False
@@ -25,9 +26,13 @@ class Workload:
     only_for_plot: bool = False
 
 
-def _cpu(name: str, streams: int, prompt_tokens: int, new_tokens: int, llama_cpp: float) -> Workload:
-    shaped = _shaped(name, streams, prompt_tokens, new_tokens)
-    return dataclasses.replace(shaped, ratios=(("llama.cpp", llama_cpp), ("transformers", 1.0)))
+def _cpu(prefix: str, model: str) -> list[Workload]:
+    beside = ("transformers", 1.0)
+    return [
+        Workload(f"{prefix}one-stream", 1, 128, 128, model=model, ratios=(("llama.cpp", 1.0), beside)),
+        Workload(f"{prefix}16-streams", 16, 128, 128, model=model, ratios=(("llama.cpp", 1.6), beside)),
+        Workload(f"{prefix}prefill", 2, 1024, 1, "prompt", model=model, ratios=(("llama.cpp", 1.8), beside)),
+    ]
 
 
 def _shaped(name: str, streams: int, prompt_tokens: int, new_tokens: int) -> Workload:
@@ -37,9 +42,9 @@ def _shaped(name: str, streams: int, prompt_tokens: int, new_tokens: int) -> Wor
 _QWEN_2B_GOAL = 0.85 * 3350 / 3.76  # 85% of an H100's GB/s, over the GB of weights that each token reads
 DEFAULTS = {
     "cpu": [
-        _cpu("one-stream", 1, 128, 128, llama_cpp=0.6),
-        _cpu("16-streams", 16, 128, 128, llama_cpp=1.4),
-        _cpu("prefill", 2, 1024, 1, llama_cpp=1.4),
+        *_cpu("", SMOLLM2),
+        Workload("long-context", 1, 4096, 128, "later", ratios=(("llama.cpp", 1.0),)),
+        *_cpu("360m-", SMOLLM2.replace("135M", "360M")),
     ],
     "gpu": [
         Workload("2b-one-stream", 1, 128, 1024, "new", 1, QWEN_2B, True, h100_goal=_QWEN_2B_GOAL),

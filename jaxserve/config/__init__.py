@@ -77,7 +77,7 @@ class ModelOptions:
         None, "fp8 quantises a 16-bit checkpoint as it loads; any other method must be the checkpoint's", short="-q"
     )
     kernels: Literal["auto", "xla", "native", "triton", "mosaic", "interpret", "interpret-mosaic"] = option(
-        "auto", "auto is triton on a GPU and xla on CPU; mosaic is for Hopper; the last two run on CPU, slowly"
+        "auto", "auto is triton on a GPU and native on CPU; mosaic is for Hopper; the last two run on CPU, slowly"
     )
     fp8_prefill: bool = option(
         False, "multiply FP8 weights by FP8 activations in steps of over 64 tokens: sm_89 on; changes results"

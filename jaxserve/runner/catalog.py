@@ -36,7 +36,6 @@ from jaxserve.runner.shapes import (
 from jaxserve.runner.state import DeviceState, remember
 from jaxserve.runner.tower_pass import TowerPass
 from jaxserve.runner.upload import ROW_WIDTH, RowTable
-from pallas_kernels.cpu import compiler_options
 
 
 class Catalog:
@@ -49,14 +48,14 @@ class Catalog:
         tower, model = model.tower, model.without_tower()
         self.shapes, self.weights, self._structure = shapes, shapes.weights(model), jax.tree.structure(model)
         self._hidden_size, self._dtype = model.hidden_size, model.dtype
-        self._options = None if device.is_gpu else compiler_options(model.dtype)  # for those with matrix products
+        self._options, self._is_native = device.cpu_options(model.dtype), device.is_native
         tokens, self.row_ladder = ladders(capacity, model, device.is_gpu)
         always_proposes = not drafter or drafter.is_free
         self.sizes = StepSizes(capacity, tokens, joins_programs=device.joins_programs, always_proposes=always_proposes)
         self.token_ladder = self.sizes.tokens
         static = StaticArgs(capacity, device.backend, model.split)
-        one_program, self._capacity, self.vocab_size = device.joins_programs, capacity, model.vocab_size
-        self.forward = ForwardPass(model, static, self.sizes.forward, shapes, one_program=one_program)
+        self._capacity, self.vocab_size = capacity, model.vocab_size
+        self.forward = ForwardPass(model, static, self.sizes.forward, shapes, device)
         embeddings = self.forward.cache.tables.embeddings
         self.tower = TowerPass(tower, static, embeddings, shapes, self._options) if tower else None
         sampler = sampling.SamplerState.placeholders(capacity, model.vocab_size, shapes)
@@ -70,7 +69,7 @@ class Catalog:
         self.adapters = AdapterWriter(model, shapes)
         self.generates, sizes = model.generates, (self.token_ladder, self.row_ladder)
         self.pooling = PoolingPass(model, *sizes, shapes, device.backend, self._options) if model.pools else None
-        self.joined = Joined(self, capacity, shapes) if one_program else None
+        self.joined = Joined(self, capacity, shapes) if device.joins_programs else None
 
     def all(self) -> list[Program]:
         """Those that text needs."""
@@ -84,8 +83,9 @@ class Catalog:
     def trace_model(self) -> None:
         """Traces all that reads weights, at the smallest and the largest size: between them they call every kernel."""
         tower = (self.tower.begin, self.tower.layer, self.tower.end) if self.tower else ()
+        smallest = 0 if self._is_native else 1  # Those kernels take every size alike.
         for program in (*self.forward.programs, self.propose, *tower):
-            for size in {*program.sizes[:1], *program.sizes[-1:]}:
+            for size in {*program.sizes[:smallest], *program.sizes[-1:]}:
                 program.trace(size)
         for size in {self.row_ladder.sizes[0], self.head.sizes[-1]}:
             self.head.trace(size)

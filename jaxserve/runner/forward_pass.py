@@ -1,8 +1,8 @@
 """Puts a forward pass together from its two ends and its layers.
 
 Each kind of layer is one jitted function. On a GPU they are called inside one program, which becomes one CUDA graph.
-On CPU each is a program of its own, launched once for each layer: a launch costs about 0.1 ms there, and compiling
-thirty unrolled layers costs thirty times as much as compiling one.
+So are they with the native kernels. On XLA's own CPU operations each is a program, launched once for each layer: a
+launch costs about 0.1 ms there, and compiling thirty unrolled layers costs thirty times as much as compiling one.
 """
 
 import functools
@@ -15,11 +15,11 @@ from jaxserve.models.base import CausalLM
 from jaxserve.runner import batch
 from jaxserve.runner.batch import Activations, ForwardOutput, StaticArgs
 from jaxserve.runner.caches import CacheState, SlotTables
+from jaxserve.runner.device import Device
 from jaxserve.runner.placement import Placeholders, small_zeros
 from jaxserve.runner.program import Program
 from jaxserve.runner.shapes import Decoding, StepSize
 from jaxserve.runner.upload import UploadLayout
-from pallas_kernels.cpu import compiler_options
 
 Weights = list[jax.Array]  # The model's leaves. Walking the module on every call would cost more than a step.
 GRAPH_OPTIONS = {
@@ -40,12 +40,11 @@ class ForwardPass:
         static: StaticArgs,
         sizes: tuple[StepSize, ...],
         shapes: Placeholders,
-        *,
-        one_program: bool,
+        device: Device,
     ) -> None:
         weights, structure, capacity = shapes.weights(model), jax.tree.structure(model), static.capacity
         self.cache = cache = CacheState.placeholders(model, capacity, static.backend, shapes)
-        on_cpu = compiler_options(model.dtype)
+        on_cpu = device.cpu_options(model.dtype)
 
         def upload(size: StepSize) -> Any:
             return shapes.upload(UploadLayout.of(size, capacity).size)
@@ -105,11 +104,10 @@ class ForwardPass:
         def whole_arguments(size: StepSize) -> tuple[Any, ...]:
             return cache, weights, *inputs(size), shapes.copied(self._end.trace(size).out_info)
 
-        whole = Program(
-            forward_pass, sizes, whole_arguments, updates=True, recycles=True, sized=True, options=GRAPH_OPTIONS
-        )
+        options = on_cpu if device.is_native else GRAPH_OPTIONS
+        whole = Program(forward_pass, sizes, whole_arguments, updates=True, recycles=True, sized=True, options=options)
         self._results: dict[StepSize, ForwardOutput] = {}  # the last of each size
-        self.whole = whole if one_program else None
+        self.whole = whole if device.joins_programs or device.is_native else None
         parts = dict.fromkeys([self._begin, *(program for program, *_ in self._layers), self._end])
         self.programs = [self.whole] if self.whole else list(parts)
 

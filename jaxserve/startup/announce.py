@@ -9,6 +9,7 @@ from jaxserve.startup.cache_dtype import describe_cache_dtype
 from jaxserve.startup.sized import SizedModel
 from jaxserve.weights.naming import packings_of
 from pallas_kernels.backend import OPERATIONS
+from pallas_kernels.runtime import native
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,11 @@ def announce(sized: SizedModel) -> None:
         for operation, group in itertools.groupby(calls, lambda call: call.operation)
     ) or " ".join(f"{operation}=xla" for operation in OPERATIONS)
     logger.info("device=%s dtype=%s %s%s", device.name, model.dtype, kernels, " (interpreted)" * backend.interpreted)
+    if backend.name == "native":
+        logger.info("The native kernels use %s on %d threads.", native.instructions().name, native.threads())
     for call in calls:
+        if (backend.implementation(call.operation), call.kernel(backend)) == ("native", "xla"):
+            logger.info("XLA serves %s (%s): %s.", call.operation, call, call.why_not_native(backend))
         if (backend.implementation(call.operation), call.kernel(backend)) == ("mosaic", "triton"):
             reason = call.why_not_mosaic(backend)
             logger.info("Triton serves %s (%s) in Mosaic's place: %s.", call.operation, call, reason)

@@ -24,6 +24,7 @@ from jaxserve.runner.hosts import Hosts
 from jaxserve.startup.compile_cache import keep_compiled_programs
 from jaxserve.weights.split import MESH_AXIS
 from pallas_kernels.backend import Backend, Name
+from pallas_kernels.runtime import native
 
 logger = logging.getLogger(__name__)
 
@@ -247,9 +248,9 @@ def choose_backend(kernels: Name | Literal["auto"], gpu: str | None = None, capa
             raise StartupError(
                 f"--kernels {kernels} needs an NVIDIA GPU. --kernels {stand_in} runs the same source on the CPU."
             )
-        return Backend("xla" if kernels == "auto" else kernels)
+        return Backend("native" if kernels == "auto" else kernels)
     backend = Backend("triton" if kernels == "auto" else kernels, capability)
-    if backend.interpreted:
+    if backend.interpreted or kernels == "native":
         raise StartupError(f"--kernels {kernels} runs on the CPU. Set JAX_PLATFORMS=cpu.")
     if kernels == "mosaic" and capability != 90:
         raise StartupError(f"--kernels mosaic needs a Hopper GPU (H100, H200), not a {gpu}. Use --kernels auto.")
@@ -272,6 +273,14 @@ def _backend(kernels: Name | Literal["auto"], device: jax.Device) -> Backend:
         backend = choose_backend(kernels)
     try:
         backend.prepare()
+    except native.UnavailableError as error:
+        problem = f"The native CPU kernels are not available, because {error}."
+        if kernels != "auto":
+            raise StartupError(f"{problem} Use --kernels xla.") from None
+        logger.warning("%s XLA's operations serve in their place, more slowly.", problem)
+        return Backend("xla")
+    except ValueError as error:  # of a variable that the native kernels read
+        raise StartupError(f"{error}.") from None
     except ImportError as error:
         raise StartupError(
             f"The {backend.name} kernels need Triton and jax-triton, on Linux with Python 3.12 or later ({error}). "

@@ -107,7 +107,7 @@ def remedy(backend: Backend, operation: str, device: jax.Device) -> str:
     if backend.implementation(operation) == "xla":
         advice = "try another --dtype, or reinstall JAX. --no-check-kernels serves without this check."
         return f"No other kernel can take its place: {advice} {PLEASE_REPORT}"
-    if device.platform == "gpu":
+    if device.platform == "gpu" or backend.name == "native":
         return f"--kernels auto replaces a kernel that fails, and --kernels xla uses no custom ones. {PLEASE_REPORT}"
     return f"Use --kernels xla. {PLEASE_REPORT}"
 

@@ -32,6 +32,7 @@ def compare(monkeypatch, seeded, tmp_path):
                         turns.append((name, json.dumps(prompts), len(running)))
                         spent = seconds[name].pop(0) if seconds else 1.0
                     figures = {"duration": spent, "median_e2el_ms": spent, "total_cached_tokens": cached}
+                    figures["median_tpot_ms"] = spent
                     lengths = [(len(prompt), new_tokens - missing_tokens) for prompt in prompts]
                     return contenders.Answer(
                         figures, lengths, ["other" if name == other_weights else "alike"] * len(prompts)
@@ -59,11 +60,18 @@ def test_ratios_are_of_medians_and_against_the_fastest_of_a_family(compare, tmp_
     assert compare(*PEERS, "--workloads", "prefill", seconds=seconds)[0] == 0
     found = json.loads((tmp_path / "results.json").read_text())["ratios"]
     assert [(each["against"], each["ratio"], each["target"], each["met"]) for each in found] == [
-        ("llama.cpp-f16", pytest.approx(1.25), 1.4, False),
+        ("llama.cpp-f16", pytest.approx(1.25), 1.8, False),
         ("transformers-bf16", pytest.approx(1.5), 1.0, True),
     ]
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("1024.0", "1.4 MISSED", "1.0 met"))
+    assert all(text in printed for text in ("1024.0", "1.8 MISSED", "1.0 met"))
+
+
+def test_a_long_context_is_judged_by_its_decoding_alone(compare, tmp_path):
+    seconds = {"jaxserve": [10], "llama.cpp-bf16": [20], "llama.cpp-f16": [25]}
+    compare(*PEERS, "--workloads", "long-context", "--rounds", "1", seconds=seconds)
+    rounds = json.loads((tmp_path / "results.json").read_text())["rounds"]["long-context"]
+    assert [entry["tokens_per_second"] for (entry,) in rounds.values()] == [100, 50, 40]
 
 
 def test_no_target_is_met_against_part_of_a_family(compare, tmp_path):

@@ -16,7 +16,7 @@ from jaxserve.startup import device, kernel_check
 from jaxserve.startup import sized as startup
 from jaxserve.weights.hub import find_checkpoint
 from pallas_kernels.matmul.check import BLOCK_FP8, LinearCall
-from pallas_kernels.paged_attention import xla
+from pallas_kernels.paged_attention import native
 
 
 @pytest.fixture
@@ -42,7 +42,8 @@ def test_a_sound_model_passes_on_one_copy_of_its_weights(doctor, seeded, monkeyp
     code, report = doctor(seeded("llama"), "--dtype", "float32", "-tp", 2)
     assert (code, report["ok"], report["failures"], load.call_count) == (0, True, [], 1)
     assert (report["versions"]["jax"], report["collective"]["devices"]) == (jax.__version__, 2)
-    (attention,) = report["kernels"]
+    attention, *others = report["kernels"]
+    assert {each["operation"] for each in others} == {"kv_write", "linear", "norm"}
     assert "heads=3 kv_heads=1" in attention["sizes"]
     assert (attention["error"] < attention["tolerance"], attention["ms"] > 0) == (True, True)
     assert 0 < report["logits"]["decode_error"] < report["logits"]["tolerance"] / 10
@@ -50,10 +51,10 @@ def test_a_sound_model_passes_on_one_copy_of_its_weights(doctor, seeded, monkeyp
 
 @pytest.mark.slow
 def test_a_fault_that_only_decoding_has_shows_in_the_logits(doctor, seeded, monkeypatch):
-    def forgets_when_decoding(q, *rest, window, attend=xla.paged_attention, **how):
+    def forgets_when_decoding(q, *rest, window, attend=native.paged_attention, **how):
         return attend(q, *rest, window=8 if len(q) <= 16 else window, **how)
 
-    monkeypatch.setattr(xla, "paged_attention", forgets_when_decoding)
+    monkeypatch.setattr(native, "paged_attention", forgets_when_decoding)
     code, report = doctor(seeded("llama"), "--dtype", "bfloat16")
     assert (code, [failure["check"] for failure in report["failures"]]) == (1, ["logits"])
     assert report["logits"]["prefill_error"] < report["logits"]["tolerance"] < report["logits"]["decode_error"]
@@ -62,7 +63,7 @@ def test_a_fault_that_only_decoding_has_shows_in_the_logits(doctor, seeded, monk
 
 @pytest.mark.heavy
 def test_without_a_model_it_checks_typical_sizes(doctor):
-    code, report = doctor()
+    code, report = doctor("--kernels", "xla")
     operations = {"attention", "moe", "gated_delta", "linear", "causal_conv"}
     assert (code, {row["operation"] for row in report["kernels"]}) == (0, operations)
 
@@ -74,7 +75,7 @@ def test_each_failure_says_what_to_do_and_the_rest_is_still_checked(doctor, monk
     monkeypatch.setattr(device, "_installed", lambda *names: "jax-cuda13-plugin" in names)
     monkeypatch.setattr(jax.lax, "psum", lambda part, _: part + 1)
     monkeypatch.setattr("pallas_kernels.matmul.xla._by_bands", lambda x, *_: x * jnp.nan)
-    code, report = doctor(tmp_path / "absent")
+    code, report = doctor(tmp_path / "absent", "--kernels", "xla")
     said = {failure["check"]: failure["message"] for failure in report["failures"]}
     assert (code, report["ok"], report["versions"]["driver"]) == (1, False, "570.86.15")
     assert "too old for CUDA 13" in said["driver"]

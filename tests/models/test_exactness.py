@@ -1,4 +1,4 @@
-"""Every architecture against transformers, on the XLA path and on the Triton kernels' own source."""
+"""Every architecture against transformers, on both CPU paths and on the Triton kernels' own source."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from jaxserve import LLM, SamplingParams
 from tests.support.expected import check_cases, golden_cases, own_logprobs
 
 OPTIMISED = "llama", "qwen3_moe"  # The talking checkpoints and SmolLM2 are too.
+XLA_IN_CI = "gemma4_moe", "qwen3_5_moe_fp8"
 SLOWLY_INTERPRET = pytest.param("interpret", marks=[pytest.mark.triton, pytest.mark.slow])
 
 
@@ -17,6 +18,13 @@ SLOWLY_INTERPRET = pytest.param("interpret", marks=[pytest.mark.triton, pytest.m
 )
 def test_seeded_checkpoints_give_their_goldens(seeded, name):
     check_cases(LLM(seeded(name), **SMALL), golden_cases(name), ignore_eos=True)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (name not in XLA_IN_CI)) for name in ARCHITECTURES]
+)
+def test_xlas_operations_give_them_too(seeded, name):
+    check_cases(LLM(seeded(name), kernels="xla", **SMALL), golden_cases(name), ignore_eos=True)
 
 
 @pytest.mark.triton
@@ -35,6 +43,20 @@ def test_smollm2_gives_transformers_greedy_tokens(smollm2):
     assert [result.prompt_token_ids for result in rendered] == [case["prompt_token_ids"] for case in cases]
 
 
+def test_seeded_requests_give_the_same_bits_alone_and_together(smollm2):
+    """In bfloat16. Together, prompts are cut into other chunks, and steps have other sizes."""
+    llm = LLM(smollm2, max_model_len=256, max_num_seqs=16, max_num_batched_tokens=128, enable_prefix_caching=False)
+    text = [token for case in golden_cases("smollm2") for token in case["prompt_token_ids"] + case["output_token_ids"]]
+    prompts = [{"prompt_token_ids": text[40 * n :][: 3 + n * n]} for n in range(12)]
+    params = [SamplingParams(temperature=1, seed=n, max_tokens=10 + n, ignore_eos=True, logprobs=0) for n in range(12)]
+
+    def run(*requests):
+        replies = (result.outputs[0] for result in llm.generate(*requests, use_tqdm=False))
+        return [(reply.token_ids, own_logprobs(reply.token_ids, reply.logprobs)) for reply in replies]
+
+    assert run(prompts, params) == [run(*request)[0] for request in zip(prompts, params, strict=True)]
+
+
 @pytest.mark.heavy
 @pytest.mark.triton
 def test_smollm2_gives_the_same_tokens_on_the_triton_source(smollm2):
@@ -43,7 +65,7 @@ def test_smollm2_gives_the_same_tokens_on_the_triton_source(smollm2):
     check_cases(LLM(smollm2, dtype="float32", kernels="interpret", max_model_len=128), [short], ignore_eos=True)
 
 
-@pytest.mark.parametrize("kernels", [pytest.param("xla", marks=pytest.mark.optimised), SLOWLY_INTERPRET])
+@pytest.mark.parametrize("kernels", ["native", pytest.param("xla", marks=pytest.mark.optimised), SLOWLY_INTERPRET])
 @pytest.mark.parametrize(("dtype", "mantissa_bits"), [("auto", 8), ("float16", 11)])
 def test_16_bit_types_are_off_by_rounding_only(seeded, dtype, mantissa_bits, kernels):
     case = golden_cases("qwen3")[-1]

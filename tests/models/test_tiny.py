@@ -12,8 +12,8 @@ from tests.support.expected import TINY, check_cases, golden, own_logprobs
 
 MOE = [name for name in TINY if "moe" in name]
 IN_CI = "llama", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_fp8", "gemma4_moe", "gemma4_e2b"  # The rest repeat these.
-XLA = pytest.param("xla", marks=pytest.mark.slow)
-HEAVY_XLA = pytest.param("xla", marks=pytest.mark.heavy)
+NATIVE = pytest.param("native", marks=pytest.mark.slow)
+HEAVY_NATIVE, XLA = (pytest.param(name, marks=pytest.mark.heavy) for name in ("native", "xla"))
 INTERPRET = pytest.param("interpret", marks=[pytest.mark.triton, pytest.mark.heavy])
 
 
@@ -29,20 +29,21 @@ def check_expected_cases(shared_models, name, **options):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.heavy] * (name not in IN_CI)) for name in TINY])
-@pytest.mark.parametrize("kernels", [XLA, INTERPRET])
+@pytest.mark.parametrize("kernels", [NATIVE, XLA, INTERPRET])
 def test_float32_gives_the_expected_cases(shared_models, name, kernels):
-    # Compiling is most of the cost on xla. Past 32 tokens a CPU's products take another form, which 64 reaches.
-    check_expected_cases(shared_models, name, kernels=kernels, max_num_batched_tokens=64 if kernels == "xla" else None)
+    # Compiling is most of the cost. Past 32 tokens XLA's products take another form, which 64 reaches.
+    most = None if kernels == "interpret" else 64
+    check_expected_cases(shared_models, name, kernels=kernels, max_num_batched_tokens=most)
 
 
 @pytest.mark.parametrize(("name", "experts"), [(name, "sliced") for name in TINY] + [(name, "whole") for name in MOE])
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("kernels", [HEAVY_XLA, INTERPRET])
+@pytest.mark.parametrize("kernels", [HEAVY_NATIVE, XLA, INTERPRET])
 def test_so_does_a_split_model(shared_models, name, experts, size, kernels):
     split = {"tensor_parallel_size": size, "enable_expert_parallel": experts == "whole"}
-    # Compiling is most of the cost on xla, so that gets a short ladder.
+    # Compiling is most of the cost, unless it is interpreted, so it gets a short ladder.
     check_expected_cases(
-        shared_models, name, kernels=kernels, max_num_batched_tokens=32 if kernels == "xla" else None, **split
+        shared_models, name, kernels=kernels, max_num_batched_tokens=None if kernels == "interpret" else 32, **split
     )
 
 
@@ -53,7 +54,7 @@ def test_none_divides_between_three_devices(shared_models, name):
 
 
 @pytest.mark.parametrize("name", TINY)
-@pytest.mark.parametrize("kernels", [HEAVY_XLA, INTERPRET])
+@pytest.mark.parametrize("kernels", [HEAVY_NATIVE, XLA, INTERPRET])
 def test_bfloat16_is_off_by_at_most_twice_what_transformers_is(shared_models, name, kernels):
     folder = shared_models / "tiny" / name
     cases = read_expected(folder)["completions"]

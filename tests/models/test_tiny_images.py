@@ -17,11 +17,12 @@ MODES = {
     "drafts": CHUNKED | {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}},
     "two devices": CHUNKED | {"tensor_parallel_size": 2},
 }
-IN_CI = [("qwen3_5", "chunked", "xla"), ("gemma4", "chunked", "xla")]
+IN_CI = [("qwen3_5", "chunked", "native"), ("gemma4", "chunked", "native")]
 
 
 def matrix():
-    for case in ((name, mode, kernels) for kernels in ("xla", "interpret") for name in MULTIMODAL for mode in MODES):
+    ways = "native", "xla", "interpret"
+    for case in ((name, mode, kernels) for kernels in ways for name in MULTIMODAL for mode in MODES):
         name, mode, kernels = case
         if mode != "drafts" or name.startswith("qwen"):
             marks = [pytest.mark.slow if case in IN_CI else pytest.mark.heavy]

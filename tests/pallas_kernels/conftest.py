@@ -3,11 +3,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import neon
 from tests.support.kernel_backends import ON_CPU, TRITON, XLA
 
 
 def pytest_addoption(parser):
     parser.addoption("--first-cases", action="store_true", help="run only each test's first case on each backend")
+    parser.addoption("--neon", action="store_true", help="run the native kernels' NEON build, under qemu-user")
 
 
 @pytest.hookimpl(trylast=True)
@@ -18,6 +20,14 @@ def pytest_collection_modifyitems(config, items):
             backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
             first.setdefault((item.function, backend), item)
         items[:] = first.values()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def neon_if_asked_for(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--neon", False):
+            patch.setattr("jax.ffi.ffi_call", neon.emulated_ffi_call(tmp_path_factory.mktemp("neon")))
+        yield
 
 
 @pytest.fixture(params=[XLA, *ON_CPU, pytest.param(TRITON, marks=pytest.mark.triton)], ids=lambda backend: backend.name)

@@ -29,11 +29,11 @@ slow = pytest.mark.slow
     ("name", "size", "whole_experts", "kernels"),
     [
         ("llama_biased", 4, False, "xla"),  # fault X2: two KV heads
-        ("qwen3_5_moe_fp8", 4, False, "xla"),  # fault X1: a quarter of an FP8 block
+        ("qwen3_5_moe_fp8", 4, False, "native"),  # fault X1: a quarter of an FP8 block
         pytest.param("qwen3_5_moe_fp8", 2, True, "interpret", marks=[slow, pytest.mark.triton]),
-        pytest.param("qwen3_moe", 2, True, "xla", marks=slow),
+        pytest.param("qwen3_moe", 2, True, "native", marks=slow),
         pytest.param("gemma4_moe", 4, True, "xla", marks=slow),
-        pytest.param("gemma4_e2b", 2, False, "xla", marks=slow),
+        pytest.param("gemma4_e2b", 2, False, "native", marks=slow),
     ],
 )
 def test_a_split_model_gives_its_goldens(seeded, log, name, size, whole_experts, kernels):

@@ -60,8 +60,8 @@ def hybrid(seeded):
     ("name", "kernels"),
     [
         pytest.param(name, kernels, marks=pytest.mark.slow if is_chosen else pytest.mark.heavy)
-        for name, kernels in itertools.product(TINY, ("xla", "interpret"))
-        for is_chosen in [(name, kernels) == ("qwen3_5_moe_fp8", "xla")]
+        for name, kernels in itertools.product(TINY, ("native", "xla", "interpret"))
+        for is_chosen in [(name, kernels) == ("qwen3_5_moe_fp8", "native")]
         if name.startswith("qwen3_5")
     ],
 )

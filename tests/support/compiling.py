@@ -10,6 +10,9 @@ CACHE = Path(__file__).resolve().parents[2] / ".cache"
 
 def prepare():
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "xla"))
+    # Also for children with a home of their own. Checkouts share it, since its files are named by their content.
+    own_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("JAXSERVE_NATIVE_CACHE", str(own_cache / "jaxserve" / "native"))
     # XLA's GPU compiler takes stack traces that nobody sees. With llvm-symbolizer on PATH, each costs half a second.
     os.environ["LLVM_DISABLE_SYMBOLIZATION"] = "1"
     toolkit = Path(sysconfig.get_paths()["purelib"], "nvidia", "cu13")

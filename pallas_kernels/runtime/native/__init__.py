@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import ctypes
 import functools
-import logging
 import os
 import shutil
 import tempfile
@@ -15,12 +14,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_kernels.runtime.native.build import PREBUILT, Build, Instructions, UnavailableError, compiler
+from pallas_kernels.runtime.native.build import PREBUILT, Build, Instructions, UnavailableError
 from pallas_kernels.runtime.native.machine import instruction_sets, thread_count
 
-__all__ = ["Instructions", "UnavailableError", "call", "instructions", "library", "threads"]
+__all__ = ["COMPILER_OPTIONS", "Instructions", "UnavailableError", "call", "instructions", "library", "threads"]
 
-logger = logging.getLogger(__name__)
+# What little XLA does between the kernels stays on the caller's thread, since theirs are awake on the other cores.
+COMPILER_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def call(
@@ -89,7 +89,6 @@ def _built(build: Build) -> Path:
     for path in (PREBUILT / build.name, folder / build.name):
         if os.access(path, os.R_OK):
             return path
-    logger.info("Building the native kernels with %s, once.", compiler()[0])
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK | os.X_OK):

@@ -7,8 +7,9 @@
 
 #include <atomic>
 #include <exception>
+#include <utility>
 
-#include "runtime/native/kernel.h"
+#include "runtime/native/threads.h"
 
 namespace native {
 namespace {
@@ -146,8 +147,8 @@ void run_tasks(int64_t count, void (*run)(const void*, int64_t), const void* bod
 }
 
 // Called once, before any kernel.
-EXPORT void start_threads(int count) {
-  thread_count = min(count, MOST_THREADS);
+extern "C" __attribute__((visibility("default"))) void start_threads(int count) {
+  thread_count = count < MOST_THREADS ? count : MOST_THREADS;
   pool = new Pool;
   pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });  // A child has none of its parent's threads.
 }

@@ -18,8 +18,8 @@ from tests.support.images import QUICK, image_cases
 from tests.support.quantised import QUANTISED, read_arrays, record
 
 ONE_SIZE = SMALL | {"max_num_batched_tokens": 16}  # Compiling is most of the cost.
-WAYS = {"xla": {}, "interpret": {"kernels": "interpret"}, "split": {"tensor_parallel_size": 2}}
-IN_CI = {("gptq_4", "xla"), ("modelopt_nvfp4", "xla"), ("gptq_4_act_order", "split")}
+WAYS = {name: {"kernels": name} for name in ("native", "xla", "interpret")} | {"split": {"tensor_parallel_size": 2}}
+IN_CI = {("gptq_4", "xla"), ("modelopt_nvfp4", "native"), ("gptq_4_act_order", "split")}
 PUBLISHED = [
     "gemma4_ct_fp8_block",
     "gemma4_ct_w4a16_qat",

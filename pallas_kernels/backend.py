@@ -23,10 +23,10 @@ class Operation(NamedTuple):
 OPERATIONS = {
     "attention": Operation("paged_attention", has_mosaic=True, has_native=True),
     "moe": Operation("matmul", has_mosaic=True, has_native=True),
-    "gated_delta": Operation("gated_delta"),
+    "gated_delta": Operation("gated_delta", has_native=True),
     "kv_write": Operation("kv_write", has_native=True),
     "route": Operation("route", has_native=True),
-    "causal_conv": Operation("causal_conv"),
+    "causal_conv": Operation("causal_conv", has_native=True),
     "linear": Operation("matmul", has_native=True),
     "norm": Operation("norm", has_native=True),
     "lora": Operation("lora"),

@@ -126,7 +126,8 @@ def recurrent(
         return [out[:judged], *(pool[:-1] for pool in pools)]
 
     def draw_all(noise: Noise) -> tuple[Any, ...]:
-        return *draw(noise, slots), batch, Drafts(proposed, accepted, held(noise, slots)) if most_drafts else None
+        counts = jnp.asarray(proposed), jnp.asarray(accepted)
+        return *draw(noise, slots), batch, Drafts(*counts, held(noise, slots)) if most_drafts else None
 
     return Sample(
         draw_all,

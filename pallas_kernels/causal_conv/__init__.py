@@ -8,7 +8,7 @@ from jax import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import Drafts, RaggedBatch
-from pallas_kernels.causal_conv import xla
+from pallas_kernels.causal_conv import native, xla
 from pallas_kernels.causal_conv.check import ConvCall
 from pallas_kernels.partial_sums import PartialSums
 
@@ -29,7 +29,10 @@ def causal_conv(
     channels, taps = weight.shape
     if drafts is not None:
         drafts.check(batch, (channels,))
-    if ConvCall(x.dtype, channels, taps, 0 if drafts is None else drafts.held.shape[1]).record(backend) == "xla":
+    kernel = ConvCall(x.dtype, channels, taps, 0 if drafts is None else drafts.held.shape[1]).record(backend)
+    if kernel == "native":
+        return native.causal_conv(PartialSums.of(x), weight, state, batch, drafts)
+    if kernel == "xla":
         return xla.causal_conv(PartialSums.of(x).total(), weight, state, batch, drafts)
     from pallas_kernels.causal_conv import triton  # Triton is optional, so it is imported on first use.
 

@@ -13,7 +13,7 @@ from jax import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import Drafts, RaggedBatch
-from pallas_kernels.gated_delta import xla
+from pallas_kernels.gated_delta import native, xla
 from pallas_kernels.gated_delta.check import DeltaCall
 from pallas_kernels.gated_delta.reference import GatedNorm
 from pallas_kernels.partial_sums import PartialSums
@@ -48,7 +48,10 @@ def gated_delta(
     if drafts is not None:
         drafts.check(batch, (heads, key_size + value_size + 1))
     most_drafts, eps = 0 if drafts is None else drafts.held.shape[1], None if norm is None else norm.eps
-    if DeltaCall(qkv.dtype, qkv.shape[1], heads, key_size, value_size, most_drafts, eps).record(backend) == "xla":
+    kernel = DeltaCall(qkv.dtype, qkv.shape[1], heads, key_size, value_size, most_drafts, eps).record(backend)
+    if kernel == "native":
+        return native.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, norm, drafts)
+    if kernel == "xla":
         return xla.gated_delta(qkv, a.total(), b.total(), a_log, dt_bias, state, batch, norm, drafts)
     from pallas_kernels.gated_delta import triton  # Triton is optional, so it is imported on first use.
 

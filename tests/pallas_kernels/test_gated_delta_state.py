@@ -9,6 +9,7 @@ import pytest
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import Drafts
 from tests.support.delta_cases import MIXED, assert_close, conv_inputs, delta_inputs, operation, run
+from tests.support.kernel_backends import NATIVE, ON_CPU
 from tests.support.kernel_cases import ragged_batch
 
 pytestmark = pytest.mark.parametrize("make", [conv_inputs, delta_inputs], ids=["conv", "delta"])
@@ -28,7 +29,10 @@ def test_a_prompt_in_pieces_gives_what_it_gives_whole(backend, make):
         done += size
         out, state = run(piece._replace(state=state, batch=ragged_batch([(size, done)], [0], 8)), backend)
         pieces.append(out[:size])
-    assert_close((np.concatenate([*pieces, out[-8:]]), state), run(whole, backend), whole)
+    got, expected = (np.concatenate([*pieces, out[-8:]]), state), run(whole, backend)
+    assert_close(got, expected, whole)
+    if backend == NATIVE:
+        np.testing.assert_equal(got, expected)
 
 
 def test_a_used_slot_gives_what_a_clean_one_gives(backend, make):
@@ -66,9 +70,9 @@ def empty_drafts(inputs, most):
     return Drafts(none, none, np.full((len(inputs.state), most, *entry), np.nan, np.float32))
 
 
-def check_drafts(make, backend):
+def check_drafts(make, backend, **shape):
     """Three sequences decode beside a prompt, each with (drafts, accepted) in a step, or None to sit it out."""
-    whole = make([(40, 45), (40, 41), (40, 90)], tokens=128)
+    whole = make([(40, 45), (40, 41), (40, 90)], tokens=128, **shape)
     slots, firsts, done = np.asarray(whole.batch.table_rows)[:3], np.array([5, 1, 50]), np.zeros(3, int)
     script = [
         [(8, 8), (3, 0), (1, 1)],
@@ -103,10 +107,38 @@ def check_drafts(make, backend):
     state[spare] = whole.state[spare]
     assert_close((got[np.r_[stood, [127] * 128][:128]], state), run(plain, None), plain)
     assert np.isnan(np.delete(held, slots, 0)).all()
+    if backend == NATIVE:  # Neither drafts, nor neighbours, nor where the steps end, change a bit.
+        out, expected_state = run(plain, backend)
+        np.testing.assert_equal((got[stood], state), (out[: len(stood)], expected_state))
 
 
 def test_state_follows_just_the_accepted_drafts(backend, make):
     check_drafts(make, backend)
+
+
+@pytest.mark.skipif(not ON_CPU, reason="the native kernels are for a CPU")
+def test_so_it_does_in_whole_strips_of_the_native_kernels(make):
+    check_drafts(make, NATIVE, dtype="bfloat16", **{"channels": 520} if make is conv_inputs else {"value_dim": 128})
+
+
+@pytest.mark.skipif(not ON_CPU, reason="the native kernels are for a CPU")
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("query_starts", [0, 3, 3], "outside the step's tokens"),
+        ("table_rows", [4, 0], "outside the state"),
+        ("counts", [2, 0], "more drafts than a slot holds"),
+        ("accepted", [3, 0], "more drafts than a slot holds"),
+    ],
+)
+def test_the_native_kernels_refuse_to_leave_their_buffers(make, field, value, message):
+    inputs = make([(2, 9)])
+    batch, drafts = (
+        each._replace(**{field: np.int32(value)}) if field in each._fields else each
+        for each in (inputs.batch, empty_drafts(inputs, 2))
+    )
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        run(inputs._replace(batch=batch), NATIVE, drafts=drafts)
 
 
 @pytest.mark.slow

@@ -8,10 +8,18 @@
 namespace native {
 namespace {
 
-constexpr int64_t BLOCK = 128;               // the most tokens that a task takes
-constexpr int64_t UNIT = 16;                 // rows
-constexpr int64_t BAND_BYTES = 192 << 10;    // A band is read again for every few tokens, from the second cache.
-constexpr int64_t TASKS_FOR_A_THREAD = 3;    // so that the last one to finish is not waited for long
+constexpr int64_t BLOCK = 128;  // the most tokens that a task takes
+constexpr int64_t UNIT = 16;    // rows
+
+// How large a band may be, for a block of so many tokens.
+struct Limits {
+  int64_t rows, bytes, tasks_for_a_thread;
+};
+
+Limits limits_for(int64_t tokens) {
+  if (tokens <= TOKENS) return {384, 1 << 20, 2};  // It is read once, and memory is fastest in long streams.
+  return {96, 112 << 10, 3};  // It shares the second cache with the next band, and with the inputs.
+}
 
 enum class Activation { none, silu, gelu_tanh };  // in the order of native.py
 
@@ -48,8 +56,9 @@ class Product {
     if (blocks_.empty()) return;
     // Bands are whole units, and as equal as can be. So are the threads' shares of them.
     const int64_t runs = width_ / run_, units = ceil_div(run_, UNIT), others = runs * blocks_.size();
-    const int64_t most = max(min(BAND_BYTES / weights_.row_bytes, BAND) / UNIT, 1);
-    const int64_t wanted = max(ceil_div(units, most), ceil_div(threads() * TASKS_FOR_A_THREAD, others));
+    const Limits limits = limits_for(most_tokens_);
+    const int64_t most = max(min(limits.bytes / weights_.row_bytes, limits.rows) / UNIT, 1);
+    const int64_t wanted = max(ceil_div(units, most), ceil_div(threads() * limits.tasks_for_a_thread, others));
     const int64_t bands = min(round_up(wanted, threads() / std::gcd(threads(), others)), units);
     parallel_for(others * bands, [&](int64_t task) {
       const int64_t begin = task % bands * units / bands * UNIT, end = (task % bands + 1) * units / bands * UNIT;
@@ -92,7 +101,7 @@ class Product {
     for (int64_t row = 0; row < rows; ++row) ++starts[matrix_of(row) + 1];
     for (int64_t matrix = 0; matrix < count; ++matrix) {
       const int64_t tokens = starts[matrix + 1];
-      starts[matrix + 1] += starts[matrix];
+      starts[matrix + 1] += starts[matrix], most_tokens_ = max(most_tokens_, tokens);
       const int64_t each = tokens > BLOCK ? round_up(ceil_div(tokens, ceil_div(tokens, BLOCK)), 16) : BLOCK;
       for (int64_t at = 0; at < tokens; at += each) blocks_.push_back({matrix, starts[matrix] + at, min(each, tokens - at)});
     }
@@ -159,25 +168,31 @@ class Product {
   void multiply(int64_t number, int64_t first, int64_t rows) const {
     static thread_local Scratch scratch;
     const Block& block = blocks_[number];
-    float* sums = scratch.get<float>(halves_ * block.tokens * BAND);
+    const int64_t tokens = block.tokens, stride = Band::stride_for(rows), width = width_, outputs = weights_.rows;
+    float* sums = scratch.get<float>(halves_ * tokens * stride);
     for (int64_t half = 0; half < halves_; ++half) {
-      const int64_t row = half * width_ + first, next = half + 1 < halves_ ? row + width_ : first + rows;
+      const int64_t row = half * width + first, next = half + 1 < halves_ ? row + width : first + rows;
       const uint8_t* x = prepared(number, row / ordered_rows_, half);
-      method_->multiply(band(block.matrix, row, rows, next), x, block.tokens, sums + half * block.tokens * BAND);
-    }
-    with_float(out_.type, [&](auto each) {
-      for (int64_t token = 0; token < block.tokens; ++token) {
-        const int64_t place = sorted_[block.first + token];
+      float* own = sums + half * tokens * stride;
+      method_->multiply(band(block.matrix, row, rows, next), x, tokens, own);
+      for (int64_t token = 0; token < tokens && (factors_ || added_); ++token, own += stride) {
         for (int64_t at = 0; at < rows; at += LANES) {
-          auto result = [&](int64_t half) INLINED {
-            const int64_t row = half * width_ + first + at;
-            Floats y = load(sums + (half * block.tokens + token) * BAND + at);
-            if (factors_) y *= load(factors_.as<float>() + block.matrix * weights_.rows + row, rows - at);
-            return added_ ? y + load(added_.as<float>() + place * weights_.rows + row, rows - at) : y;
-          };
-          const Floats y = halves_ == 1 ? result(0) : activate(result(0), activation_) * result(1);
-          store(out_.as<decltype(each)>() + place * width_ + first + at, y, rows - at);
+          Floats y = load(own + at);
+          if (factors_) y *= load(factors_.as<float>() + block.matrix * outputs + row + at, rows - at);
+          if (added_) y += load(added_.as<float>() + sorted_[block.first + token] * outputs + row + at, rows - at);
+          store(own + at, y);
         }
+      }
+    }
+    const Activation activation = activation_;
+    with_float(out_.type, [&](auto each) {
+      auto row_of = [&](int64_t token) { return out_.as<decltype(each)>() + sorted_[block.first + token] * width + first; };
+      for (int64_t token = 0; token < tokens; ++token) {
+        for (int64_t at = 0; token + 4 < tokens && at < rows; at += 64 / sizeof each) __builtin_prefetch(row_of(token + 4) + at, 1);
+        float *y = sums + token * stride, *up = y + (halves_ - 1) * tokens * stride;
+        for (int64_t at = 0; activation != Activation::none && at < rows; at += LANES)
+          store(y + at, activate(load(y + at), activation) * load(up + at));
+        convert(y, row_of(token), rows);
       }
     });
   }
@@ -192,6 +207,7 @@ class Product {
   int64_t ordered_rows_;    // rows that share an order of their inputs
   int64_t run_;             // No band crosses a multiple of this.
   int64_t repeats_;         // rows of the result for each of x
+  int64_t most_tokens_ = 0;  // of one matrix
   std::vector<int32_t> sorted_;
   std::vector<Block> blocks_;
   std::unique_ptr<Method> method_;

@@ -13,10 +13,9 @@
 
 namespace native {
 
-constexpr int BAND = 96;   // The most rows that a task takes. All but a run's last band are a multiple of 16.
 constexpr int SLACK = 32;  // Floats that may be read after the end of a token's inputs, or of a band's scales.
+constexpr int LEAD = 1024; // bytes by which prefetching leads a row that is read only once
 constexpr int TOKENS = REGISTERS / 4;  // of a whole tile
-constexpr int CHUNK = 16384;           // bytes of a tile's inputs that stay in the first cache, while a band's rows pass
 
 enum class Code { plain, e4m3, int8, int4, e2m1 };  // in the order of native.py
 
@@ -31,12 +30,15 @@ struct Weights {
   bool has_groups_of(int64_t columns) const { return groups == 1 || block_columns % columns == 0; }
 };
 
-// Neighbouring rows of one matrix.
+// Neighbouring rows of one matrix. All but the last of a run of bands have a multiple of 16.
 struct Band {
   const uint8_t* values;
   int64_t rows;
   const float *scales, *zeros;  // [rows, groups]. Zero points are null unless they are stored.
   const uint8_t* next;          // the values that this thread will probably want next
+
+  int64_t stride() const { return stride_for(rows); }
+  static int64_t stride_for(int64_t rows) { return round_up(rows + 3, 16); }  // A ragged tile may pass the last row.
 };
 
 class Method {
@@ -46,7 +48,7 @@ class Method {
   virtual int64_t bytes(int64_t tokens) const = 0;
   // Puts one of them there. `x` has zeros in its slack.
   virtual void prepare(const float* x, int64_t token, int64_t tokens, uint8_t* prepared) const = 0;
-  // Fills `sums`, which is [tokens, BAND].
+  // Fills `sums`, which is [tokens, band.stride()].
   virtual void multiply(const Band& band, const uint8_t* prepared, int64_t tokens, float* sums) const = 0;
 };
 
@@ -73,34 +75,36 @@ INLINE Floats fma_in_place(Floats a, Floats b, Floats sums) {
 #endif
 }
 
-// Lane i of the result is the sum of the lanes of vector i.
-template <int RUN = LANES / 2> INLINE Floats fold(const Floats* vectors) {
-  Floats halved[RUN];
-  UNROLL for (int i = 0; i < RUN; ++i) {
-    const Floats a = vectors[i], b = vectors[i + RUN];
-    halved[i] = interleave<RUN, false>(a, b, EachLane{}) + interleave<RUN, true>(a, b, EachLane{});
-  }
-  if constexpr (RUN > 1) return fold<RUN / 2>(halved);
-  return halved[0];
-}
-
-// From each result's vector of sums, [tokens, BAND], to the results times `unit`.
-INLINE void fold(Floats* lanes, int64_t tokens, int64_t rows, float unit, float* sums) {
-  for (int64_t token = 0; token < tokens; ++token, lanes += BAND, sums += BAND) {
-    for (int64_t row = rows; row % LANES; ++row) lanes[row] = Floats{};
-    for (int64_t row = 0; row < rows; row += LANES) store(sums + row, fold(lanes + row) * unit);
-  }
-}
-
 // Brings memory into the second cache bit by bit, while arithmetic goes on. It may run past an array's end.
 struct Prefetch {
   Prefetch(const void* from, int64_t bytes, int64_t turns)
-      : at(reinterpret_cast<uintptr_t>(from)), step(min(ceil_div(bytes, turns), 64)) {}
+      : at(reinterpret_cast<uintptr_t>(from)), step(min(uint32_t(bytes + turns - 1) / uint32_t(turns), 64)) {}
   INLINE void turn() {
     __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
     at += step;
   }
   uintptr_t at, step;
+};
+
+// A method that keeps a vector of sums for each result, whose lanes are added at the end. A tile is a few rows by a few
+// tokens of those, in registers. It takes the columns in order, a step at a time.
+class OnVectors : public Method {
+ public:
+  void multiply(const Band& band, const uint8_t* prepared, int64_t tokens, float* sums) const override;
+
+ protected:
+  // In a step, a whole tile calls `Prefetch::turn` so many times.
+  OnVectors(const Weights& weights, int64_t steps, int64_t turns) : weights_(weights), steps_(steps), turns_(turns) {}
+
+  // How many of the remaining tokens the next tile takes.
+  virtual int64_t tile_of(int64_t tokens) const { return min(tokens, TOKENS); }
+  // Adds steps `begin` to `end` of each row to `lanes`, which is [tokens, band.stride()] and holds nothing before step 0.
+  virtual void add(const Band& band, const uint8_t* x, int64_t tokens, int64_t begin, int64_t end, Floats* lanes,
+                   Prefetch& prefetch) const = 0;
+
+  const Weights weights_;
+  const int64_t steps_, turns_;
+  float unit_ = 1;  // what the sums are multiplied by
 };
 
 }  // namespace native

@@ -11,7 +11,6 @@ namespace native {
 namespace {
 
 constexpr int LONGEST = 128;  // columns of a run
-constexpr int LEAD = 512;     // bytes by which prefetching leads a row that is read only once
 
 // A compiler would otherwise keep an address for each row, and run out of registers.
 INLINE const float* opaque(const float* address) {
@@ -74,17 +73,17 @@ struct Piece {
   int32_t groups[2];  // of each half's first column
 };
 
-template <Code CODE, bool SUBNORMAL> class OnCodes : public Method {
+bool has_runs_of(const Weights& weights, int64_t size) { return weights.row_bytes % size == 0 && weights.has_groups_of(size); }
+
+template <Code CODE, bool SUBNORMAL> class OnCodes : public OnVectors {
   using Format = Codes<CODE, SUBNORMAL>;
   static constexpr int HALVES = Format::HALVES;
 
  public:
-  explicit OnCodes(const Weights& weights) : weights_(weights) {
-    int64_t size = LONGEST;
-    auto fits = [&] { return weights.row_bytes % size == 0 && weights.has_groups_of(size); };
-    while (size > VECTOR_BYTES && !fits()) size /= 2;
-    size_ = size, is_mixed_ = weights.groups > 1 && !fits();
-    pieces_.resize(ceil_div(weights.row_bytes, size));
+  OnCodes(const Weights& weights, int64_t size)
+      : OnVectors(weights, ceil_div(weights.row_bytes, size), size / VECTOR_BYTES), size_(size),
+        is_mixed_(weights.groups > 1 && !has_runs_of(weights, size)), pieces_(steps_) {
+    unit_ = Format::AFTER / (CODE == Code::e2m1 ? 2 : 1);
     auto group = [&](uint32_t column) { return min(column / uint32_t(weights.block_columns), weights.groups - 1); };
     for (size_t number = 0; number < pieces_.size(); ++number) {
       Piece& piece = pieces_[number];
@@ -126,25 +125,18 @@ template <Code CODE, bool SUBNORMAL> class OnCodes : public Method {
 
   void multiply(const Band& band, const uint8_t* prepared, int64_t tokens, float* sums) const override {
     const Subnormals kept;
-    Floats lanes[TOKENS * BAND];
-    const int64_t pieces = pieces_.size();
-    const int64_t turns = max(tokens / TOKENS, 1) * ceil_div(band.rows, 2) * pieces * size_ / VECTOR_BYTES;
-    Prefetch prefetch(band.next, tokens > TOKENS ? band.rows * weights_.row_bytes : 0, turns);
-    for (int64_t first = 0, count; first < tokens; first += count) {
-      count = tile_of(tokens - first);
-      const int64_t chunk = count > 1 ? ceil_div(pieces, ceil_div(bytes(count), CHUNK)) : pieces;
-      const Floats* x = reinterpret_cast<const Floats*>(prepared + bytes(first));
-      for (int64_t token = 0; token < count; ++token)
-        std::memset(lanes + token * BAND, 0, round_up(band.rows, LANES) * sizeof(Floats));
-      for (int64_t piece = 0; piece < pieces; piece += chunk)
-        add_tiles(count, band, x, piece, min(piece + chunk, pieces), lanes, prefetch);
-      fold(lanes, count, band.rows, Format::AFTER / (CODE == Code::e2m1 ? 2 : 1), sums + first * BAND);
-    }
+    OnVectors::multiply(band, prepared, tokens, sums);
   }
 
  private:
   static constexpr int64_t run(int64_t size) { return 1 + size / LANES; }  // vectors of one token
-  static int64_t tile_of(int64_t tokens) { return min(TOKENS, int64_t{1} << (63 - __builtin_clzll(tokens))); }
+  int64_t tile_of(int64_t tokens) const override { return min(TOKENS, int64_t{1} << (63 - __builtin_clzll(tokens))); }
+
+  void add(const Band& band, const uint8_t* x, int64_t tokens, int64_t begin, int64_t end, Floats* lanes,
+           Prefetch& prefetch) const override {
+    if (!begin) std::memset(lanes, 0, tokens * band.stride() * sizeof(Floats));
+    add_tiles(tokens, band, reinterpret_cast<const Floats*>(x), begin, end, lanes, prefetch);
+  }
 
   // Vector i gets elements i, 4 + i, 8 + i and so on.
   static INLINE void load_by_fours(const float* x, Floats* to) {
@@ -165,14 +157,14 @@ template <Code CODE, bool SUBNORMAL> class OnCodes : public Method {
     add_chunk<COUNT, false>(arguments...);
   }
 
-  // Adds pieces `begin` to `end` of each row, for COUNT tokens. `lanes` is [COUNT, BAND]. LONG pieces are unrolled.
+  // Adds pieces `begin` to `end` of each row, for COUNT tokens. LONG pieces are unrolled.
   template <int COUNT, bool LONG>
   __attribute__((noinline)) void add_chunk(const Band& band, const Floats* x, int64_t begin, int64_t end, Floats* lanes,
                                            Prefetch& prefetch) const {
     // It takes six to eight sums to keep the multipliers busy, so few tokens take both halves at once, or more rows.
     constexpr int BOTH = COUNT <= 2 && CODE == Code::int4 ? 2 : 1, ROWS = COUNT * BOTH > 2 ? 2 : 5 - BOTH;
     const int64_t size = LONG ? LONGEST : size_, stride = run(size) * COUNT;
-    const int64_t apart = ceil_div(band.rows, ROWS), groups = weights_.groups;
+    const int64_t apart = ceil_div(band.rows, ROWS), groups = weights_.groups, width = band.stride();
     Prefetch ahead = prefetch;
     for (int64_t first = 0; first < apart; ++first) {
       const uint8_t* values[ROWS];
@@ -233,7 +225,7 @@ template <Code CODE, bool SUBNORMAL> class OnCodes : public Method {
           }
           inputs += (BOTH - 1) * stride;
           with_each(band.scales, [&](Floats sum, Floats scale, int r, int t) {
-            Floats& total = lanes[t * BAND + first + r * apart];
+            Floats& total = lanes[t * width + first + r * apart];
             total = fma(sum, scale, total);
           });
         }
@@ -242,20 +234,21 @@ template <Code CODE, bool SUBNORMAL> class OnCodes : public Method {
     if (COUNT == TOKENS) prefetch = ahead;
   }
 
-  const Weights weights_;
-  int64_t size_;   // bytes of a piece
-  bool is_mixed_;  // whether a vector's lanes lie in several groups
+  const int64_t size_;   // bytes of a piece
+  const bool is_mixed_;  // whether a vector's lanes lie in several groups
   std::vector<Piece> pieces_;
 };
 
 template <Code CODE> std::unique_ptr<Method> on_codes(const Weights& weights) {
+  int64_t size = LONGEST;
+  while (size > VECTOR_BYTES && !has_runs_of(weights, size)) size /= 2;
 #ifdef EMULATED  // as on the CPUs that have AMX
-  return std::make_unique<OnCodes<CODE, false>>(weights);
+  return std::make_unique<OnCodes<CODE, false>>(weights, size);
 #else
 #ifdef X86
-  if (!__builtin_cpu_is("amd")) return std::make_unique<OnCodes<CODE, false>>(weights);
+  if (!__builtin_cpu_is("amd")) return std::make_unique<OnCodes<CODE, false>>(weights, size);
 #endif
-  return std::make_unique<OnCodes<CODE, true>>(weights);
+  return std::make_unique<OnCodes<CODE, true>>(weights, size);
 #endif
 }
 

@@ -1,11 +1,11 @@
-// The method for plain weights. Each result has a vector of sums, which takes the columns in order, a step of two vectors
-// at a time; its lanes are added at the end. A tile is a few rows by a few tokens of those, in registers.
+// The method for plain weights, and what it shares with the one for codes. A step is two vectors of columns.
 #include "matmul/native.h"
 
 namespace native {
 namespace {
 
 constexpr int STEP = 2 * LANES;
+constexpr int CHUNK = 16384;  // bytes of a tile's inputs that stay in the first cache, while a band's rows pass
 
 // Each reader gives the two vectors of a row's step, and says how a token's step must be stored to meet them.
 struct InOrder {
@@ -36,9 +36,8 @@ struct Pairs : Plain<bf16> {
 #else
 struct Pairs : Plain<bf16> {  // Even columns and then odd ones, as each takes one instruction to widen.
   static INLINE void arrange(const float* x, Floats* to) {
-    bf16 rounded[STEP];
-    convert(x, rounded, STEP);
-    to[0] = even(load_words(rounded)), to[1] = odd(load_words(rounded));
+    const Floats a = load(x), b = load(x + LANES);
+    to[0] = unzip<false>(a, b, EachLane{}), to[1] = unzip<true>(a, b, EachLane{});
   }
   INLINE void read(int64_t step, Floats* w) const {
     const Words pairs = load_words(values + step * STEP);
@@ -47,23 +46,35 @@ struct Pairs : Plain<bf16> {  // Even columns and then odd ones, as each takes o
 };
 #endif
 
-// Adds steps `begin` to `end` of each row, for COUNT tokens. `x` is [steps, COUNT, VECTORS] and `lanes` [COUNT, BAND].
-template <class Reader, int COUNT>
+// Lane i of the result is the sum of the lanes of vector i.
+template <int RUN = LANES / 2> INLINE Floats fold(const Floats* vectors) {
+  Floats halved[RUN];
+  UNROLL for (int i = 0; i < RUN; ++i) {
+    const Floats a = vectors[i], b = vectors[i + RUN];
+    halved[i] = interleave<RUN, false>(a, b, EachLane{}) + interleave<RUN, true>(a, b, EachLane{});
+  }
+  if constexpr (RUN > 1) return fold<RUN / 2>(halved);
+  return halved[0];
+}
+
+// Adds steps `begin` to `end` of each row, for COUNT tokens. `x` is [steps, COUNT, VECTORS] and `lanes` [COUNT, stride].
+template <class Reader, int COUNT, bool IS_LONE>
 __attribute__((noinline)) void add_chunk(const Weights& weights, const Band& band, const typename Reader::Vector* x,
                                          int64_t begin, int64_t end, Floats* lanes, Prefetch& prefetch) {
-  constexpr int ROWS = COUNT == 1 ? 4 : 2, VECTORS = Reader::VECTORS;
+  constexpr int ROWS = COUNT == 1 ? 4 : COUNT == 2 ? 3 : 2, VECTORS = Reader::VECTORS;
   // A tile's rows lie far apart, since a CPU fetches several long streams faster than it does one.
-  const int64_t apart = ceil_div(band.rows, ROWS);
+  const int64_t apart = ceil_div(band.rows, ROWS), stride = band.stride();
   Prefetch ahead = prefetch;
   for (int64_t first = 0; first < apart; ++first) {
     Reader rows[ROWS];
     Floats sums[ROWS][COUNT];
     UNROLL for (int r = 0; r < ROWS; ++r) {
       rows[r].open(weights, band, min(first + r * apart, band.rows - 1));
-      UNROLL for (int t = 0; t < COUNT; ++t) sums[r][t] = begin ? lanes[t * BAND + first + r * apart] : Floats{};
+      UNROLL for (int t = 0; t < COUNT; ++t) sums[r][t] = begin ? lanes[t * stride + first + r * apart] : Floats{};
     }
     for (int64_t step = begin; step < end; ++step) {
-      if constexpr (COUNT == TOKENS) ahead.turn();
+      if (!IS_LONE) ahead.turn();
+      UNROLL for (int r = 0; r < ROWS * IS_LONE; ++r) __builtin_prefetch(rows[r].values + step * STEP + LEAD / sizeof *rows[r].values);
       typename Reader::Vector w[ROWS][VECTORS];
       UNROLL for (int r = 0; r < ROWS; ++r) rows[r].read(step, w[r]);
       UNROLL for (int v = 0; v < VECTORS; ++v) {
@@ -74,50 +85,39 @@ __attribute__((noinline)) void add_chunk(const Weights& weights, const Band& ban
       }
     }
     UNROLL for (int r = 0; r < ROWS; ++r) {
-      UNROLL for (int t = 0; t < COUNT; ++t) lanes[t * BAND + first + r * apart] = sums[r][t];
+      UNROLL for (int t = 0; t < COUNT; ++t) lanes[t * stride + first + r * apart] = sums[r][t];
     }
   }
-  prefetch = ahead;
+  if (!IS_LONE) prefetch = ahead;
 }
 
-template <class Reader, int COUNT = TOKENS> auto chunk_adder(int64_t tokens) -> decltype(&add_chunk<Reader, 1>) {
-  if constexpr (COUNT > 1) return tokens < COUNT ? chunk_adder<Reader, COUNT - 1>(tokens) : add_chunk<Reader, COUNT>;
-  return add_chunk<Reader, 1>;
+template <class Reader, int COUNT = TOKENS> auto chunk_adder(int64_t tokens) -> decltype(&add_chunk<Reader, 1, true>) {
+  if constexpr (COUNT > 1) return tokens < COUNT ? chunk_adder<Reader, COUNT - 1>(tokens) : add_chunk<Reader, COUNT, true>;
+  return add_chunk<Reader, 1, true>;
 }
 
 // Multiplies weights as they are read. Their rows must be whole steps.
-template <class Reader> class Direct : public Method {
+template <class Reader> class Direct : public OnVectors {
   using Vector = typename Reader::Vector;
   static constexpr int VECTORS = Reader::VECTORS;
 
  public:
-  explicit Direct(const Weights& weights) : weights_(weights), steps_(weights.inputs / STEP) {}
+  explicit Direct(const Weights& weights) : OnVectors(weights, weights.inputs / STEP, 1) {}
 
   int64_t bytes(int64_t tokens) const override { return tokens * steps_ * VECTORS * sizeof(Vector); }
 
   void prepare(const float* x, int64_t token, int64_t tokens, uint8_t* prepared) const override {
     const int64_t first = token / TOKENS * TOKENS, count = min(TOKENS, tokens - first);
     Vector* to = reinterpret_cast<Vector*>(prepared + bytes(first)) + (token - first) * VECTORS;
-    for (int64_t step = 0; step < steps_; ++step) Reader::arrange(x + step * STEP, to + step * count * VECTORS);
-  }
-
-  void multiply(const Band& band, const uint8_t* prepared, int64_t tokens, float* sums) const override {
-    Floats lanes[TOKENS * BAND];
-    Prefetch prefetch(band.next, tokens > TOKENS ? band.rows * weights_.row_bytes : 0,
-                      max(tokens / TOKENS, 1) * ceil_div(band.rows, 2) * steps_);
-    for (int64_t first = 0; first < tokens; first += TOKENS) {
-      const int64_t count = min(TOKENS, tokens - first);
-      const int64_t chunk = tokens > TOKENS ? ceil_div(steps_, ceil_div(bytes(count), CHUNK)) : steps_;
-      const Vector* x = reinterpret_cast<const Vector*>(prepared + bytes(first));
-      for (int64_t step = 0; step < steps_; step += chunk)
-        chunk_adder<Reader>(count)(weights_, band, x, step, min(step + chunk, steps_), lanes, prefetch);
-      fold(lanes, count, band.rows, 1, sums + first * BAND);
-    }
+    for (int64_t step = 0, steps = steps_; step < steps; ++step) Reader::arrange(x + step * STEP, to + step * count * VECTORS);
   }
 
  private:
-  const Weights weights_;
-  const int64_t steps_;
+  void add(const Band& band, const uint8_t* x, int64_t tokens, int64_t begin, int64_t end, Floats* lanes,
+           Prefetch& prefetch) const override {
+    const auto adder = prefetch.step && tokens == TOKENS ? add_chunk<Reader, TOKENS, false> : chunk_adder<Reader>(tokens);
+    adder(weights_, band, reinterpret_cast<const Vector*>(x), begin, end, lanes, prefetch);
+  }
 };
 
 // For odd shapes, which only tiny models and some cuts between devices have: rows are first stored in float32.
@@ -169,6 +169,29 @@ class Widened : public Direct<Plain<float>> {
 };
 
 }  // namespace
+
+void OnVectors::multiply(const Band& band, const uint8_t* prepared, int64_t tokens, float* sums) const {
+  static thread_local Scratch scratch;
+  const int64_t stride = band.stride(), tiles = tokens / TOKENS, turns = ceil_div(band.rows, 2) * steps_ * turns_;
+  Floats* lanes = scratch.get<Floats>(min(tokens, TOKENS) * stride);
+  // The last tiles fetch the next band. Any before them fetch the next tile's inputs. A lone tile streams its own rows.
+  const int64_t last = min(max(tiles, 1), 4);
+  Prefetch next_band(band.next, tokens > TOKENS ? band.rows * weights_.row_bytes : 0, last * turns);
+  for (int64_t first = 0, count; first < tokens; first += count) {
+    count = tile_of(tokens - first);
+    const int64_t size = bytes(count), chunk = tokens > TOKENS ? ceil_div(steps_, ceil_div(size, CHUNK)) : steps_;
+    Prefetch next_tile(prepared + size, size, turns);
+    for (int64_t step = 0; step < steps_; step += chunk)
+      add(band, prepared, count, step, min(step + chunk, steps_), lanes, first / TOKENS + last < tiles ? next_tile : next_band);
+    prepared += size;
+    const Floats unit = splat(unit_);
+    for (int64_t token = 0, rows = band.rows; token < count; ++token, sums += stride) {
+      Floats* own = lanes + token * stride;
+      for (int64_t row = rows; row % LANES; ++row) own[row] = Floats{};
+      for (int64_t row = 0; row < rows; row += LANES) store(sums + row, fold(own + row) * unit);
+    }
+  }
+}
 
 std::unique_ptr<Method> float_method(const Weights& weights) {
   if (weights.code != Code::plain || weights.inputs % STEP) return std::make_unique<Widened>(weights);

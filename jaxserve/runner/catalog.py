@@ -72,17 +72,16 @@ class Catalog:
         self.joined = Joined(self, capacity, shapes) if device.joins_programs else None
 
     def all(self) -> list[Program]:
-        """Those that text needs."""
-        pooling = self.pooling.programs if self.pooling else []
+        passes = [program for each in (self.forward, self.pooling, self.tower) if each for program in each.programs]
         if not self.generates:
-            return [*self.forward.programs, *pooling, *self.adapters.programs, self.set_page_tables, self.copy_state]
+            return [*passes, *self.adapters.programs, self.set_page_tables, self.copy_state]
         others = [program for program in vars(self).values() if isinstance(program, Program)]
         joined = [*self.joined.decode.values(), *self.joined.sample.values()] if self.joined else []
-        return [*self.forward.programs, *joined, *others, *self.adapters.programs, *pooling]
+        return [*passes, *joined, *others, *self.adapters.programs]
 
     def trace_model(self) -> None:
         """Traces all that reads weights, at the smallest and the largest size: between them they call every kernel."""
-        tower = (self.tower.begin, self.tower.layer, self.tower.end) if self.tower else ()
+        tower = self.tower.programs if self.tower else []
         smallest = 0 if self._is_native else 1  # Those kernels take every size alike.
         for program in (*self.forward.programs, self.propose, *tower):
             for size in {*program.sizes[:smallest], *program.sizes[-1:]}:

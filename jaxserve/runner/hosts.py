@@ -33,6 +33,9 @@ _MEETING_SECONDS = 600
 _SILENCE_SECONDS = 30  # after which a host that has not closed its connection counts as dead
 _GRACE_SECONDS = 2  # for an error that all hosts share to be reported before they end one another
 _HANDSHAKE_SECONDS = 30
+# Hosts that autotune together would wait for one that found the program in its cache. Hosts that autotune apart could
+# round differently, and then route or sample differently. So none does, and cuBLAS picks its kernels by rule.
+_COMPILE_ALONE = "--xla_gpu_shard_autotuning=false", "--xla_gpu_autotune_level=0", "--xla_gpu_enable_triton_gemm=false"
 
 
 class Hosts:
@@ -66,9 +69,7 @@ class Hosts:
         port, credentials = self.gather(None if self.rank else (own_port, link.coordinator_credentials()))[0]
         if has_tls:
             _use_mutual_tls(credentials)
-        if jax.config.jax_platforms != "cpu":
-            # Only host 0 writes the cache. On a hit it would skip the autotuning that the others wait to share.
-            jax.config.update("jax_enable_compilation_cache", False)
+        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *_COMPILE_ALONE]).strip()
         jax.config.update("jax_num_cpu_devices", local_devices)
         jax.distributed.initialize(
             _with_port(self._master, port),

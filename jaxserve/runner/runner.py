@@ -135,6 +135,8 @@ class DeviceRunner:
             programs.adapters.mark_written(0)
             self._load_adapter(0, Adapter(0, "", factors={}))
             self._admit(admission)
+            if programs.tower and (embeddings := self.state.cache.tables.embeddings) is not None:
+                self._set_tables(self.state.cache.tables._replace(embeddings=programs.tower.warm_up(embeddings)))
             if pooling := programs.pooling:
                 for size, rows in itertools.zip_longest(programs.token_ladder.sizes, ladder.sizes):
                     hidden, rows = self._forward(size or smallest, _IDLE).output.hidden, rows or 1

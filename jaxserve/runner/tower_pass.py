@@ -1,6 +1,5 @@
 """Runs the vision tower on one image, and leaves the embeddings on the device for the steps that read them.
 
-Its programs are compiled when an image first needs them, so that a server which sees only text never waits for them.
 One program serves all layers: that compiles in a fraction of the time, and launches cost little beside an image.
 """
 
@@ -79,6 +78,7 @@ class TowerPass:
             lambda n: (embeddings, shapes.weights(tower), activations(n)[0], grid, shapes.array(n)),
             updates=True,
         )
+        self.programs = [self.begin, self.layer, self.end]
         self._weights: list[Weights] = []  # the tower's, then each layer's
 
     def forget_weights(self) -> None:
@@ -86,11 +86,23 @@ class TowerPass:
 
     def __call__(self, embeddings: jax.Array, encoding: Encoding) -> jax.Array:
         (image, rows), side = encoding, self._tower.side
-        self._weights = self._weights or list(map(jax.tree.leaves, (self._tower, *self._tower.layers)))
-        (whole, *layers), size = self._weights, self.ladder.fit(image.tokens)
-        squares, grid = np.zeros((size, side, side, 3), np.uint8), np.array([image.rows, image.columns], np.int32)
+        squares = np.zeros((self.ladder.fit(image.tokens), side, side, 3), np.uint8)
         pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.rows, side, image.columns, side, 3)
         squares[: image.tokens] = pixels.swapaxes(1, 2).reshape(-1, side, side, 3)
+        return self._encode(embeddings, squares, (image.rows, image.columns), rows)
+
+    def warm_up(self, embeddings: jax.Array) -> jax.Array:
+        """Runs each size on a blank image, whose embeddings go nowhere."""
+        for size in self.ladder.sizes:
+            squares = np.zeros((size, self._tower.side, self._tower.side, 3), np.uint8)
+            embeddings = self._encode(embeddings, squares, (1, 1), np.zeros(0, np.int32)).block_until_ready()
+        return embeddings
+
+    def _encode(
+        self, embeddings: jax.Array, squares: np.ndarray, shape: tuple[int, int], rows: np.ndarray
+    ) -> jax.Array:
+        self._weights = self._weights or list(map(jax.tree.leaves, (self._tower, *self._tower.layers)))
+        (whole, *layers), size, grid = self._weights, len(squares), np.array(shape, np.int32)
         x, shared = self.begin[size](whole, squares, grid)
         for weights in layers:
             x, _ = self.layer[size](x, weights, shared, grid)

@@ -1,14 +1,17 @@
 """Keeps compiled programs between starts. No trouble with that cache stops one."""
 
 import contextlib
+import copy
 import logging
 import math
 import os
+import types
 import uuid
 from pathlib import Path
 
 import jax
 from etils import epath  # type: ignore[import-untyped]
+from jax._src import compiler, distributed
 
 from jaxserve.errors import one_line
 
@@ -17,9 +20,13 @@ logger = logging.getLogger(__name__)
 MOST_BYTES = 4 << 30
 
 
-def keep_compiled_programs() -> None:
+def keep_compiled_programs(host: int = 0) -> None:
     own = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxserve", "xla")  # noqa: PTH111
     folder = jax.config.jax_compilation_cache_dir or str(own)
+    is_own = folder == str(own)  # Any other may hold a trainer's programs too.
+    if host:
+        folder = f"{folder.rstrip('/')}/host-{host}"  # Hosts may share a disk, and JAX's writes are not atomic.
+        _write_as_host_0()
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # The small programs add up.
     if problem := _why_unwritable(folder):
@@ -31,8 +38,15 @@ def keep_compiled_programs() -> None:
     elif "://" in folder:
         logger.info("The compile cache %s is remote, so it keeps programs but not what XLA's autotuner finds.", folder)
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # XLA would fail on any but a local path.
-    elif folder == str(own):  # Any other may hold a trainer's programs too.
+    elif is_own:
         _trim(own)
+
+
+def _write_as_host_0() -> None:
+    """JAX lets no other host write its cache, and has no option for that. Its compiler is shown a lone process."""
+    alone = copy.copy(distributed.global_state)
+    alone.process_id, alone.client = 0, None
+    vars(compiler)["distributed"] = types.SimpleNamespace(global_state=alone)
 
 
 def _why_unwritable(folder: str) -> str | None:

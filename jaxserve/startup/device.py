@@ -65,7 +65,7 @@ def open_devices(config: EngineConfig, hosts: Hosts, chosen: Devices = ()) -> tu
             logger.warning("With a driver before 545, XLA launches a step in many pieces, not as one CUDA graph.")
     else:
         memory = host_memory() // per_host
-    keep_compiled_programs()
+    keep_compiled_programs(hosts.rank)
     backend, bandwidth = (
         with_fp8_prefill(config, _backend(config.kernels, device)),
         card.bandwidth if card and is_gpu else None,

@@ -272,7 +272,7 @@ def test_a_checkpoint_that_lacks_its_towers_weights_serves_text(edited, seeded):
 def test_a_server_on_cpu_answers_text_while_its_tower_loads_and_an_image_waits_for_it(seeded, monkeypatch):
     may_load, start, load = threading.Event(), startup.start_engine, startup.load_tower
     monkeypatch.setattr(startup, "start_engine", lambda *given, **_: start(*given, warm_up=True))
-    monkeypatch.setattr("jaxserve.startup.sized.compile_all", lambda programs: None)
+    monkeypatch.setattr("jaxserve.startup.sized.compile_all", (at_start := []).extend)
     monkeypatch.setattr(startup, "load_tower", lambda *given: may_load.wait(300) and load(*given))
     llm = LLM(seeded(QWEN), **QUICK)
     loading = llm._local.engine.runner.tower_loading
@@ -280,3 +280,6 @@ def test_a_server_on_cpu_answers_text_while_its_tower_loads_and_an_image_waits_f
     assert not loading.done()
     monkeypatch.setattr(loading, "result", lambda wait=loading.result: may_load.set() or wait())
     check_image_cases(llm, image_cases(QWEN)[:1])
+    for program in llm._local.engine.runner._programs.tower.programs:  # It needed none that start-up leaves out.
+        assert program in at_start
+        assert set() < set(program.compiled) <= set(program.sizes)

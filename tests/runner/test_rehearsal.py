@@ -15,6 +15,7 @@ from devtools.seeded.adapters import make_adapter
 from devtools.server import running_server
 from devtools.shapes import weightless_checkpoint
 from jaxserve.config.gpus import GPUS
+from tests.support.images import image_cases
 
 pytestmark = pytest.mark.triton
 slow, heavy = pytest.mark.slow, pytest.mark.heavy
@@ -96,8 +97,10 @@ def ask(server, **way):
     assert reply.usage.completion_tokens == 24 * way.get("n", 1)
 
 
-def check_nothing_is_left_to_do(server, report):
+def check_nothing_is_left_to_do(server, report, images=()):
     ready = null_driver.counts_in(report)
+    for case in images:
+        server.post("/v1/chat/completions", messages=case["messages"], max_tokens=2)
     ask(server, temperature=1.0, top_p=0.95)
     ask(server, temperature=0)
     ask(server, extra_body={"top_k": 20}, n=5)
@@ -136,11 +139,12 @@ def test_a_setup_starts_from_its_command_answers_and_stops(driver, shared_models
 
 
 @heavy
-def test_a_server_that_is_ready_has_run_every_program(driver, seeded, tmp_path):
+@pytest.mark.parametrize("name", ["llama", "gemma4_moe_images"])
+def test_a_server_that_is_ready_has_run_every_program(driver, seeded, tmp_path, name):
     env = null_driver.environment(driver, busy_us=500) | {"NULL_GPU_REPORT": str(tmp_path / "report")}
     flags = "--dtype=bfloat16", "--max-num-batched-tokens=4", "--max-model-len=256", "--no-check-kernels"
-    with running_server(seeded("llama"), *flags, env=env) as server:
-        check_nothing_is_left_to_do(server, tmp_path / "report")
+    with running_server(seeded(name), *flags, env=env) as server:
+        check_nothing_is_left_to_do(server, tmp_path / "report", image_cases(name)[:1] if "images" in name else ())
 
 
 @heavy

@@ -1,17 +1,20 @@
 """Two real processes on loopback, as two hosts."""
 
 import contextlib
+import json
 import os
 import re
 import socket
 import ssl
 import subprocess
+import sys
 import time
 
 import jax
 import psutil
 import pytest
 
+from devtools import null_driver
 from devtools.seeded.adapters import make_adapter
 from devtools.server import JAXSERVE, SMALL, as_flags, running_server, wait_until
 from jaxserve import LLM, StartupError
@@ -25,6 +28,22 @@ NAME = "qwen3_5"
 LATE_NEWS = """
 import logging, time
 logging.getLogger("jaxserve.runner.hosts").addFilter(lambda record: time.sleep(record.levelname == "ERROR") or True)
+"""
+ONE_START = """
+import collections, json, sys
+import jax, numpy as np
+from jaxserve.config import EngineConfig
+from jaxserve.runner.hosts import Hosts
+from jaxserve.runner.placement import placed_on
+from jaxserve.startup.device import open_devices
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
+config = EngineConfig(nnodes=2, tensor_parallel_size=2, master_addr="127.0.0.1", **json.loads(sys.argv[1]))
+_, mesh = open_devices(config, hosts := Hosts(config))
+x = placed_on(jax.NamedSharding(mesh, jax.P(*mesh.axis_names)), np.full((256, 128), 2, np.float32))
+total = jax.jit(lambda x: x.T @ x, out_shardings=jax.NamedSharding(mesh, jax.P()))(x).addressable_data(0)
+print(json.dumps([events["cache_misses"], events["cache_hits"], float(np.asarray(total)[0, 0])]), flush=True)
+hosts.gather(None)
 """
 
 
@@ -130,6 +149,33 @@ def test_a_host_that_goes_silent_ends_the_other(seeded, tmp_path, victim):
             assert (server.process if victim else follower).wait(60) != 0
         finally:
             frozen.kill()
+
+
+@pytest.mark.parametrize(
+    "on_gpus", [pytest.param(False, marks=slow), pytest.param(True, marks=[pytest.mark.heavy, pytest.mark.triton])]
+)
+def test_each_host_keeps_what_it_compiled_and_waits_for_no_other(tmp_path, on_gpus):
+    env = null_driver.environment(tmp_path) | {"XLA_FLAGS": ""} if on_gpus else os.environ
+
+    def start(*caches):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        with contextlib.ExitStack() as stack:
+            hosts = []
+            for rank, cache in enumerate(caches):
+                command = [sys.executable, "-c", ONE_START, json.dumps({"node_rank": rank, "master_port": port})]
+                own = env | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / cache), "JAX_ENABLE_COMPILATION_CACHE": "1"}
+                hosts.append(stack.enter_context(subprocess.Popen(command, env=own, stdout=subprocess.PIPE)))
+                stack.callback(hosts[-1].kill)
+            printed = [json.loads(host.communicate(timeout=300)[0].splitlines()[-1]) for host in hosts]
+        assert on_gpus or [total for *_, total in printed] == [1024, 1024]
+        return [(misses, hits) for misses, hits, _ in printed]
+
+    compiled, found = (1, 0), (0, 1)
+    assert start("first", "second") == [compiled, compiled]
+    assert start("emptied", "second") == [compiled, found]
+    if on_gpus:
+        assert start("first", "emptied") == [found, compiled]
 
 
 def test_host_0_listens_beyond_loopback_only_when_it_is_named_so():

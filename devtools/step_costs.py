@@ -136,7 +136,7 @@ class Costs:
         return [self._place[id(leaf)] for leaf in jax.tree.leaves(module)]
 
     def _weight(self, instruction):
-        found = re.fullmatch(r"(?:arguments\[1\]|args\[0\])\[(\d+)\]", instruction.argument)
+        found = re.fullmatch(r"(?:arguments|args)\[[01]\]\[(\d+)\]", instruction.argument)
         return int(found[1]) if found else None
 
     def _most_needed(self, at):
@@ -155,7 +155,7 @@ class Costs:
 
     @functools.cached_property
     def _cache_shapes(self):
-        return {each.results[0].dims for each in self.compiled.instructions if each.argument.startswith("arguments[0]")}
+        return {each.results[0].dims for each in self.compiled.instructions if ".pools" in each.argument}
 
 
 def kind_of(layer):

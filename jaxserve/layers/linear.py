@@ -1,5 +1,7 @@
 """Matrix products. Weights keep the checkpoint's `[out, in]` order, which is also the faster one on CPU."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,9 +11,9 @@ from jaxserve.layers.cache import StepContext
 from jaxserve.layers.lora import LowRank
 from jaxserve.weights.matrix import Storage, Stored, StoredMatrix
 from jaxserve.weights.split import Axis, Dim, Split
-from jaxserve.weights.weight import Source, value, weight
+from jaxserve.weights.weight import Source, layout_of, value, weight
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import ACTIVATIONS, Finish, Matrix, gated, is_small, linear, matmul
+from pallas_kernels.matmul import ACTIVATIONS, Finish, Matrix, gated, has_kernel, is_small, linear, matmul, unpacked
 from pallas_kernels.partial_sums import PartialSums
 
 
@@ -19,7 +21,7 @@ class Linear(Stored):
     """One product for one or several of the checkpoint's projections, which `parts` names with their outputs.
 
     The names are those in the parent module, since a merged projection has none of its own. The methods that give
-    `PartialSums` save launches in a small step on a GPU.
+    `PartialSums` save launches in a small or a decoding step on a GPU.
     """
 
     matrices: nnx.List[StoredMatrix]
@@ -45,7 +47,7 @@ class Linear(Stored):
 
     def partial(self, x: jax.Array, step: StepContext) -> PartialSums:
         """This device's product, perhaps not rounded."""
-        return self.finished(x, "sums" if self._fuses(x, step) else "rounded", step)[0]
+        return self.finished(x, "sums" if self.lora is None and self._is_small(x, step) else "rounded", step)[0]
 
     def sums(self, x: jax.Array, step: StepContext) -> PartialSums:
         """As calling the layer, but perhaps not rounded."""
@@ -53,41 +55,77 @@ class Linear(Stored):
         return PartialSums.of(step.split.sum(y.total().astype(self.dtype))) if step.split.cuts(self.inputs) else y
 
     def finished(
-        self, x: jax.Array, finish: Finish, step: StepContext, side: "Linear | None" = None
+        self,
+        x: jax.Array,
+        finish: Finish,
+        step: StepContext,
+        side: "Linear | None" = None,
+        side_x: jax.Array | None = None,
     ) -> list[PartialSums]:
-        """This device's product, unrounded, rounded or activated; then the unrounded one of a small `side` layer."""
-        if not self._fuses(x, step):
+        """This device's product, unrounded, rounded or activated; then the unrounded one of a small `side` layer.
+
+        That reads `x` too, unless it is given its own.
+        """
+        x, side_x = (each.astype(self.dtype) for each in (x, x if side_x is None else side_x))
+        beside = side._whole(step) if side else None
+        if matrix := self.for_kernel(x, step, saves_launch=finish in ACTIVATIONS or beside is not None):
+            prefills = step.batch.has_prefills(len(x))
+            results = linear(x, matrix, beside, side_x, finish=finish, backend=step.backend, may_unpack=prefills)
+        else:
             y = self._product(x, step, jnp.float32 if finish == "sums" else self.dtype)
             results = [PartialSums.of(gated(y.astype(jnp.float32), finish) if finish in ACTIVATIONS else y)]
-        else:
-            beside = side.matrices[0].part(step.split) if side and side._fuses(x, step) else None
-            matrix = self.matrices[0].part(step.split)
-            results = linear(x.astype(self.dtype), matrix, beside, finish=finish, backend=step.backend)
-        return [*results, PartialSums.of(side.unrounded(x, step))] if side and len(results) == 1 else results
+        return [*results, PartialSums.of(side.unrounded(side_x, step))] if side and len(results) == 1 else results
+
+    def for_kernel(self, x: jax.Array, step: StepContext, *, saves_launch: bool) -> Matrix | None:
+        """Its matrix, if a kernel should multiply it. A large step leaves a plain one to XLA, but to save a launch."""
+        matrix = self._whole(step)
+        if matrix is None or not has_kernel(self.dtype, step.backend):
+            return None
+        is_worth_it = saves_launch and not step.batch.has_prefills(len(x))
+        return matrix if matrix.layout or is_worth_it or self._is_small(x, step) else None
 
     def apart(self, y: PartialSums, step: StepContext) -> list[PartialSums]:
         """Each part's columns of a result."""
         return y.split([step.split.width(dim) for _, dim in self.parts])
 
-    def _fuses(self, x: jax.Array, step: StepContext) -> bool:
-        return self.lora is None and self._is_small(x, step)
+    @property
+    def _is_single(self) -> bool:
+        return len(self.matrices) == 1 and not self.matrices[0].reorders and self.bias is None
+
+    def _whole(self, step: StepContext) -> Matrix | None:
+        """Its matrix, if the product with that is all that it does."""
+        return self.matrices[0].part(step.split) if self._is_single and self.lora is None else None
 
     def _is_small(self, x: jax.Array, step: StepContext) -> bool:
-        is_single = len(self.matrices) == 1 and not self.matrices[0].reorders
-        return is_single and self.bias is None and is_small(len(x), self.dtype, step.backend)
+        return self._is_single and is_small(len(x), self.dtype, step.backend)
 
     def _product(self, x: jax.Array, step: StepContext, dtype: DTypeLike) -> jax.Array:
         x, wide = x.astype(self.dtype), dtype if self.bias is None and self.lora is None else jnp.float32
         operands = [matrix.operands(x, step.split) for matrix in self.matrices]
+        prefills = step.batch.has_prefills(len(x))
         if self.lora is not None and self._is_small(x, step):
             y = linear(*operands[0], finish="sums", backend=step.backend)[0].total()
         else:
-            y = jnp.concatenate([matmul(*each, wide, backend=step.backend) for each in operands], 1)
+            y = jnp.concatenate(
+                [matmul(*each, wide, backend=step.backend, may_unpack=prefills) for each in operands], 1
+            )
         if self.lora is not None:
             y += self.lora(x, step)
         if self.bias is not None:
             y += jnp.where(step.split.first(self.inputs) == 0, value(self.bias), 0)  # A sum must hold it once.
         return y.astype(dtype)
+
+
+def unpacked_bytes(model: Any, tokens: int, backend: Backend) -> int:
+    """The most that a prefill of so many tokens holds of unpacked weights, which is one layer's."""
+    layers = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Linear))
+    sizes = (
+        model.split.width(layer.inputs) * sum(model.split.width(dim) for _, dim in layer.parts) * layer.dtype.itemsize
+        for layer in layers
+        if isinstance(layer, Linear)
+        if any(unpacked.takes(layout_of(matrix.values, model.split), backend) for matrix in layer.matrices)
+    )
+    return max(sizes, default=0) if tokens >= unpacked.LEAST_TOKENS else 0
 
 
 class Embedding(nnx.Module):

@@ -22,9 +22,3 @@ class GatedMLP(nnx.Module):
     def __call__(self, x: jax.Array, step: StepContext) -> PartialSums:
         """[T, D] gives [T, D]."""
         return self.down.sums(self.gate_up.finished(x, self.activation, step)[0].total(), step)
-
-    @jax.named_scope("mlp")
-    def beside(self, side: Linear | None, x: jax.Array, step: StepContext) -> tuple[PartialSums, list[PartialSums]]:
-        """This device's term of the same, and the unrounded product of a small layer that reads `x` too."""
-        hidden, *others = self.gate_up.finished(x, self.activation, step, side)
-        return self.down.partial(hidden.total(), step), others

@@ -1,6 +1,7 @@
 """Mixtures of experts. E is the number of experts, and k how many of them a token chooses."""
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from pallas_kernels.matmul import Activation, Added, fused_moe
 from pallas_kernels.norm import Branch, Update
 from pallas_kernels.norm.reference import joined
 from pallas_kernels.partial_sums import PartialSums
-from pallas_kernels.route import route
+from pallas_kernels.route import route, route_beside
 
 
 class Experts(Stored):
@@ -70,8 +71,27 @@ class Experts(Stored):
             added=added,
             activation=self.activation,
             partial=split.cuts(self.stack),
+            decoding=not step.batch.has_prefills(len(x)),
             backend=step.backend,
         )
+
+
+class Routed(NamedTuple):
+    chosen: jax.Array  # [T, k]
+    weights: jax.Array  # [T, k]
+    dense: PartialSums  # [T, D]: this device's term of the dense MLP
+    gates: list[PartialSums]  # the router's parts after the first
+
+
+def route_with_mlp(
+    router: Linear, router_x: jax.Array, mlp: GatedMLP, x: jax.Array, step: StepContext, **rule: Any
+) -> Routed:
+    """Routes by the `rule` that `route` takes. The dense MLP that stands beside the experts shares both launches."""
+    hidden, scores = mlp.gate_up.finished(x, mlp.activation, step, router, router_x)
+    (logits, *gates), y = router.apart(scores, step), hidden.total()
+    if not step.batch.has_prefills(len(x)) and (down := mlp.down.for_kernel(y, step, saves_launch=True)):
+        return Routed(*route_beside(y.astype(mlp.down.dtype), down, logits, **rule, backend=step.backend), gates)
+    return Routed(*route(logits, **rule, backend=step.backend), mlp.down.partial(y, step), gates)
 
 
 class SparseMLP(nnx.Module):
@@ -90,12 +110,11 @@ class SparseMLP(nnx.Module):
     @jax.named_scope("moe")
     def __call__(self, x: jax.Array, step: StepContext) -> Update:
         """[T, D] gives [T, D]."""
+        rule: dict[str, Any] = {"top_k": self.top_k, "renormalize": self.renormalize}
         if self.shared_expert is None:
-            shared, gates = None, self.router.finished(x, "sums", step)[0]
+            chosen, weights = route(self.router.finished(x, "sums", step)[0], **rule, backend=step.backend)
+            y: Update = self.experts.partial(x, chosen, weights, step)
         else:
-            shared, (gates,) = self.shared_expert.beside(self.router, x, step)
-        logits, *shared_gate = self.router.apart(gates, step)
-        chosen, weights = route(logits, self.top_k, renormalize=self.renormalize, backend=step.backend)
-        routed = self.experts.partial(x, chosen, weights, step)
-        y: Update = routed if shared is None else (Branch(routed), Branch(shared, gate=shared_gate[0]))
+            chosen, weights, shared, (gate,) = route_with_mlp(self.router, x, self.shared_expert, x, step, **rule)
+            y = Branch(self.experts.partial(x, chosen, weights, step)), Branch(shared, gate=gate)
         return y if step.split.devices == 1 else step.split.sum(joined(y).astype(self.experts.dtype))

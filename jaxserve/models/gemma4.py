@@ -4,7 +4,7 @@ Shapes beyond those of the layers: L layers, P the width of a per-layer input.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxserve.layers.attention import Attention, AttentionStyle
 from jaxserve.layers.cache import PagedCache, StepContext
 from jaxserve.layers.linear import Embedding, Linear
 from jaxserve.layers.mlp import GatedMLP
-from jaxserve.layers.moe import Experts
+from jaxserve.layers.moe import Experts, route_with_mlp
 from jaxserve.layers.norm import NormStyle, RMSNorm, StreamNorm
 from jaxserve.layers.rotary import Rotary, Rotation
 from jaxserve.models.base import Backbone, CausalLM, ImageInputs, widest_activation
@@ -27,7 +27,6 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.norm import Branch, Update
 from pallas_kernels.norm.reference import joined
 from pallas_kernels.partial_sums import PartialSums
-from pallas_kernels.route import route
 
 
 class Stream(NamedTuple):
@@ -49,10 +48,10 @@ class Router(nnx.Module):
         self.per_expert_scale = vector("per_expert_scale", count, jnp.float32)
         self.top_k = config.size("top_k_experts")
 
-    def __call__(self, x: jax.Array, step: StepContext) -> tuple[jax.Array, jax.Array]:
-        logits = self.scores.unrounded(x, step) / math.sqrt(x.shape[1])
-        chosen, weights = route(logits, self.top_k, renormalize=True, backend=step.backend)
-        return chosen, weights * value(self.per_expert_scale)[chosen]
+    @property
+    def rule(self) -> dict[str, Any]:
+        gain = 1 / math.sqrt(len(value(self.scale)))
+        return {"top_k": self.top_k, "scales": value(self.per_expert_scale), "renormalize": True, "gain": gain}
 
 
 class Layer(nnx.Module):
@@ -101,8 +100,9 @@ class Layer(nnx.Module):
     def _mixture(self, normed: list[jax.Array], step: StepContext) -> tuple[Branch, ...]:
         """The dense MLP, the router and the experts each read a norm of their own."""
         for_dense, for_router, for_experts = normed
-        fed = self.mlp.beside(None, for_dense, step)[0]
-        routed = self.experts.partial(for_experts, *self.router(for_router, step), step)
+        router = self.router
+        chosen, weights, fed, _ = route_with_mlp(router.scores, for_router, self.mlp, for_dense, step, **router.rule)
+        routed = self.experts.partial(for_experts, chosen, weights, step)
         if step.split.devices > 1:  # One all-reduce takes both.
             both = jnp.stack([fed.total(), routed.total()]).astype(self.experts.dtype)
             fed, routed = map(PartialSums.of, step.split.sum(both))

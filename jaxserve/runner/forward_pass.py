@@ -24,7 +24,8 @@ from jaxserve.runner.upload import UploadLayout
 Weights = list[jax.Array]  # The model's leaves. Walking the module on every call would cost more than a step.
 GRAPH_OPTIONS = {
     # XLA takes pools that fill the card for a shortage, and would spend seconds looking for values to recompute.
-    "xla_disable_hlo_passes": "rematerialization",
+    # It would also split a narrow product's inputs, and sum the float32 parts in a second launch.
+    "xla_disable_hlo_passes": "rematerialization,splitk-rewriter",
     # By default each collective ends one CUDA graph and begins another.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,COLLECTIVES",
     "xla_gpu_enable_cub_radix_sort": False,  # So would this sort, which XLA picks for some cards and sizes.

@@ -12,7 +12,7 @@ from jaxserve.engine.pages import pages_at_peak
 from jaxserve.engine.plan import Capacity, ImageLayout, PoolLayout
 from jaxserve.errors import StartupError
 from jaxserve.layers.cache import PagedCache, StateCache
-from jaxserve.layers.linear import Embedding
+from jaxserve.layers.linear import Embedding, unpacked_bytes
 from jaxserve.layers.moe import Experts
 from jaxserve.lora.slots import slot_bytes
 from jaxserve.models.base import CausalLM
@@ -150,7 +150,7 @@ def workspace_bytes(model: CausalLM, limits: Capacity, device: Device) -> int:
     logits = 6 * row_capacity(limits.max_num_seqs) * (limits.drafts + 1) * model.vocab_size  # between sampling stages
     tables = limits.max_num_seqs * (2 * model.vocab_size + 2 * limits.max_model_len // limits.page_size)
     history = 3 * limits.max_num_seqs * limits.max_model_len if limits.drafts and not model.draft_model else 0
-    passing = 4 * (activations + logits)
+    passing = 4 * (activations + logits) + unpacked_bytes(model, limits.largest_step, device.backend)
     if (
         device.is_gpu
     ):  # A program may be compiled between steps, and the autotuner then makes itself a copy of the head.

@@ -3,7 +3,8 @@
 A mixture has E experts, k of them per token; D is the model's width and F an expert's. A pair is one token's choice of
 one expert: pair p is choice `p % k` of token `p // k`, and there are P = T * k.
 
-Scales are multiplied in exactly as stored, in float32. Triton is optional, so it is imported on first use.
+Scales are multiplied in exactly as stored, in float32. Only a long prefill rounds the weights that they give: see
+`unpacked.py`. Triton is optional, so it is imported on first use.
 """
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import fp8_inputs, native, reference, xla
+from pallas_kernels.matmul import fp8_inputs, native, reference, unpacked, xla
 from pallas_kernels.matmul.check import LinearCall, MoeCall
 from pallas_kernels.matmul.matrix import Matrix
 from pallas_kernels.matmul.reference import ACTIVATIONS, Activation, Added, Finish, gated
@@ -26,35 +27,47 @@ __all__ = [
     "Matrix",
     "fused_moe",
     "gated",
+    "has_kernel",
     "is_small",
     "linear",
     "matmul",
 ]
 
 
-def matmul(x: Array, matrix: Matrix, dtype: DTypeLike = jnp.float32, *, backend: Backend) -> Array:
+def matmul(
+    x: Array, matrix: Matrix, dtype: DTypeLike = jnp.float32, *, backend: Backend, may_unpack: bool = False
+) -> Array:
     """[T, I] by [O, I] gives [T, O] in `dtype`. A GPU leaves a plain weight to XLA's tuned products."""
     is_native = backend.implementation("linear") == "native"
     if matrix.layout is None and not is_native:
-        return xla.matmul(x, matrix).astype(dtype)
+        return xla.matmul(x, matrix, dtype)
     finish: Finish = "rounded" if (is_native or len(x) > MAX_TOKENS) and dtype == x.dtype else "sums"
-    return linear(x, matrix, finish=finish, backend=backend)[0].total().astype(dtype)
+    return linear(x, matrix, finish=finish, backend=backend, may_unpack=may_unpack)[0].total().astype(dtype)
+
+
+def has_kernel(dtype: DTypeLike, backend: Backend) -> bool:
+    """Float32 cannot use tensor cores, so a GPU leaves it to XLA. The interpreter takes it, for the exact tests."""
+    kernel = backend.implementation("linear")
+    return kernel == "native" or (kernel == "triton" and (jnp.dtype(dtype).itemsize == 2 or backend.interpreted))
 
 
 def is_small(tokens: int, dtype: DTypeLike, backend: Backend) -> bool:
-    """Whether `linear` is the better choice for a plain weight too, in such a step.
+    """Whether `linear` is the better choice for a plain weight too, even if it saves no launch.
 
-    Float32 cannot use tensor cores, so a GPU leaves it to XLA. The interpreter takes it, for the exact tests. The
-    native kernel takes every step, so that a token's result does not depend on the step's size.
+    The native kernel takes every step, so that a token's result does not depend on the step's size.
     """
-    if backend.implementation("linear") == "native":
-        return True
-    has_kernel = backend.implementation("linear") != "xla" and (jnp.dtype(dtype).itemsize == 2 or backend.interpreted)
-    return has_kernel and tokens <= MAX_TOKENS
+    return has_kernel(dtype, backend) and (tokens <= MAX_TOKENS or backend.implementation("linear") == "native")
 
 
 def linear(
-    x: Array, matrix: Matrix, side: Matrix | None = None, *, finish: Finish, backend: Backend
+    x: Array,
+    matrix: Matrix,
+    side: Matrix | None = None,
+    side_x: Array | None = None,  # the side's inputs, unless they are `x`
+    *,
+    finish: Finish,
+    backend: Backend,
+    may_unpack: bool = False,  # whether a long step may spend two launches and a plain weight's memory
 ) -> list[PartialSums]:
     """The product with `matrix` and then, in float32, the one with a small `side` matrix, if there is one.
 
@@ -62,9 +75,12 @@ def linear(
     With "sums" the first result is float32, and may be left unsummed. With "rounded" it is one term in x's dtype. With
     an activation it is [T, O / 2] in x's dtype: `activation(gate) * up`, where the gate's rows come first.
     """
-    is_native = backend.implementation("linear") == "native"
-    if side and (side.layout or len(x) > MAX_TOKENS or is_native):
-        return linear(x, matrix, finish=finish, backend=backend) + linear(x, side, finish="sums", backend=backend)
+    side_x, is_native = x if side_x is None else side_x, backend.implementation("linear") == "native"
+    if side and (side.layout or is_native):
+        first = linear(x, matrix, finish=finish, backend=backend, may_unpack=may_unpack)
+        return first + linear(side_x, side, finish="sums", backend=backend)
+    if (side_x.shape, side_x.dtype) != (x.shape, x.dtype):
+        raise ValueError(f"the side's inputs, {side_x.dtype} {side_x.shape}, do not fit {x.dtype} {x.shape}")
     for each in filter(None, (matrix, side)):
         if x.ndim != 2 or each.shape[1:] != x.shape[1:]:
             raise ValueError(f"inputs of shape {x.shape} do not fit a weight of shape {each.shape}")
@@ -73,17 +89,19 @@ def linear(
         raise ValueError(f"unknown finish {finish!r}: choose from sums, rounded, {', '.join(ACTIVATIONS)}")
     if finish in ACTIVATIONS and matrix.shape[0] % 2:
         raise ValueError(f"{matrix.shape[0]} rows do not divide into gate and up")
-    beside = side.shape[0] if side else 0
-    is_large = len(x) > MAX_TOKENS and not is_native
-    call = LinearCall(x.dtype, matrix.shape[0], x.shape[1], matrix.layout, finish, beside, is_large)
+    beside, is_large = side.shape[0] if side else 0, len(x) > MAX_TOKENS and not is_native
+    may_unpack = may_unpack and is_large and unpacked.takes(matrix.layout, backend)
+    call = LinearCall(x.dtype, matrix.shape[0], x.shape[1], matrix.layout, finish, beside, is_large, may_unpack)
     if (kernel := call.record(backend)) == "native":
         return [PartialSums.of(native.product(x, matrix, finish))]
     if kernel == "xla":
         x = fp8_inputs.as_multiplied(x, len(x), matrix.layout, backend)
-        return list(map(PartialSums.of, reference.linear(x, matrix, side, finish=finish, product=xla.matmul)))
+        return list(map(PartialSums.of, reference.linear(x, matrix, side, side_x, finish=finish, product=xla.matmul)))
+    if may_unpack and len(x) >= unpacked.LEAST_TOKENS:
+        return unpacked.linear(x, matrix, side, side_x, finish=finish)
     from pallas_kernels.matmul import triton
 
-    return triton.linear(x, matrix, side, finish=finish, backend=backend)
+    return triton.linear(x, matrix, side, side_x, finish=finish, backend=backend)
 
 
 def fused_moe(
@@ -98,6 +116,7 @@ def fused_moe(
     backend: Backend,
     partial: bool = False,
     added: Added | None = None,
+    decoding: bool = False,  # Then launches count, however many tokens there are.
 ) -> PartialSums:  # [T, D]
     """The sum over each token's experts of `weight * down(activation(gate) * up)`. Only chosen experts are read.
 
@@ -131,4 +150,6 @@ def fused_moe(
         return PartialSums.of(mosaic.fused_moe(*arrays, activation=activation, backend=backend))
     from pallas_kernels.matmul import triton
 
-    return triton.fused_moe(*arrays, activation=activation, backend=backend, partial=partial, added=added)
+    return triton.fused_moe(
+        *arrays, activation=activation, backend=backend, partial=partial, added=added, decoding=decoding
+    )

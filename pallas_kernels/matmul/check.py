@@ -12,7 +12,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.call import Call
 from pallas_kernels.matmul import fp8_inputs, reference
 from pallas_kernels.matmul.matrix import Layout, Matrix
-from pallas_kernels.matmul.reference import Activation, Added, Finish
+from pallas_kernels.matmul.reference import ACTIVATIONS, Activation, Added, Finish
 from pallas_kernels.matmul.tiles import MAX_TOKENS
 from pallas_kernels.runtime.hopper import why_not_wgmma
 from pallas_kernels.sample import DISTINCT_TOKENS, Noise, Sample, Step, repeated, totals
@@ -56,6 +56,7 @@ class LinearCall(Call):
     finish: Finish
     side: int = 0  # the rows of a second matrix
     is_large: bool = False  # whether the step has more than MAX_TOKENS
+    may_unpack: bool = False
 
     @property
     def most_tokens(self) -> int | None:
@@ -67,7 +68,7 @@ class LinearCall(Call):
         small: list[Call] = [cls(dtype, 5376, 2048, None, "sums"), cls(dtype, 256, 2048, BLOCK_FP8, "silu", side=257)]
         small += [cls(dtype, 5376, 2048, layout, "sums") for layout in (INT4, NVFP4)]
         small += [cls(dtype, 1024, 2048, Layout(code, (1, 0)), "sums") for code in ("e4m3", "int8")]
-        large = [cls(dtype, 3072, 2048, layout, "rounded", is_large=True) for layout in (BLOCK_FP8, INT4, NVFP4)]
+        large = [cls(dtype, 3072, 2048, each, "rounded", 0, True, True) for each in (BLOCK_FP8, INT4, NVFP4)]
         return [*small * (dtype.itemsize == 2), *large]
 
     def steps(self, backend: Backend, is_gpu: bool) -> tuple[Step, ...]:
@@ -75,8 +76,10 @@ class LinearCall(Call):
         if self.kernel(backend) == "native":  # Whole tiles and one token more. Few tokens unpack weights another way.
             return (Step(17, is_light=True), *[Step(5, is_light=True)] * bool(self.layout))
         if self.is_large:
-            return (Step(2048) if is_gpu else Step(128, is_light=True),)
-        return (Step(16), Step(MAX_TOKENS)) if is_gpu else (Step(16, is_light=True),)
+            return (*[Step(512)] * self.may_unpack, Step(2048)) if is_gpu else (Step(128, is_light=True),)
+        # A plain weight meets the large tile only in decoding, where that saves a launch.
+        saves_launch = self.layout is None and bool(self.side or self.finish in ACTIVATIONS)
+        return (Step(16), Step(MAX_TOKENS), *[Step(256)] * saves_launch) if is_gpu else (Step(16, is_light=True),)
 
     def sample(self, step: Step, backend: Backend) -> Sample:
         # On a CPU, further rows are only further tasks, and the reference of a whole head would take gigabytes.
@@ -87,11 +90,12 @@ class LinearCall(Call):
             side = draw_matrix(noise, (self.side, self.inputs), None, self.dtype) if self.side else None
             return repeated(noise(DISTINCT_TOKENS, self.inputs).astype(self.dtype), step.tokens), matrix, side
 
-        def run_reference(x: jax.Array, *matrices: Matrix) -> list[jax.Array]:
-            distinct = fp8_inputs.as_multiplied(x[:DISTINCT_TOKENS], len(x), self.layout, backend)
-            return [repeated(y, len(x)) for y in reference.linear(distinct, *matrices, finish=self.finish)]
+        def run_reference(x: jax.Array, matrix: Matrix, side: Matrix | None) -> list[jax.Array]:
+            distinct = x[:DISTINCT_TOKENS]
+            rounded = fp8_inputs.as_multiplied(distinct, len(x), self.layout, backend)
+            return [repeated(y, len(x)) for y in reference.linear(rounded, matrix, side, distinct, finish=self.finish)]
 
-        kernel = functools.partial(matmul.linear, finish=self.finish, backend=backend)
+        kernel = functools.partial(matmul.linear, finish=self.finish, backend=backend, may_unpack=self.may_unpack)
         return Sample(draw, kernel, run_reference, rows=totals)
 
 

@@ -64,10 +64,17 @@ def gated(y: Array, activation: str) -> Array:
 
 
 def linear(
-    x: Array, matrix: Matrix, side: Matrix | None = None, *, finish: Finish, product: Callable[..., Array] = matmul
+    x: Array,
+    matrix: Matrix,
+    side: Matrix | None = None,
+    side_x: Array | None = None,
+    *,
+    finish: Finish,
+    product: Callable[..., Array] = matmul,
 ) -> list[Array]:
     y = gated(product(x, matrix), finish) if finish in ACTIVATIONS else product(x, matrix)
-    return [y if finish == "sums" else y.astype(x.dtype), *([] if side is None else [product(x, side)])]
+    beside = [] if side is None else [product(x if side_x is None else side_x, side)]
+    return [y if finish == "sums" else y.astype(x.dtype), *beside]
 
 
 def fused_moe(

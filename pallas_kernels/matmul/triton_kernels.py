@@ -15,6 +15,7 @@ def linear_kernel(
     factors,
     order,
     x_scales,
+    side_x,  # [T, INPUTS]
     side,  # [SIDE_OUTPUTS, INPUTS]
     out,  # GATED: [T, OUTPUTS / 2]; otherwise [SPLITS * T, OUTPUTS]
     side_out,  # [T, SIDE_OUTPUTS]
@@ -26,34 +27,57 @@ def linear_kernel(
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     SIDE_OUTPUTS: tl.constexpr,
-    SIDE_TILE: tl.constexpr,  # as many bytes as TILE_OUTPUTS rows of the weight
+    SIDE_TILE: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     LAYOUT: tl.constexpr,
     HAS_E4M3: tl.constexpr,
 ) -> None:
-    """Of each tile of tokens, the first programs take the side matrix.
-
-    Each other takes a band of outputs, over one of SPLITS equal parts of the inputs.
-    """
-    token = tl.arange(0, TILE_TOKENS)
-    if T > TILE_TOKENS:
-        token += (tl.program_id(2) * GROUP + tl.program_id(0)) * TILE_TOKENS
+    """Of each tile of tokens, the first programs take the side matrix, and each other is a `dense_job`."""
+    token = first_token(T, GROUP, TILE_TOKENS) + tl.arange(0, TILE_TOKENS)
     job, live = tl.program_id(1) - (SIDE_OUTPUTS + SIDE_TILE - 1) // SIDE_TILE, token < T
     if SIDE_OUTPUTS:  # noqa: SIM102  This test is made when compiling, and the next when running.
         if job < 0:
             row = tl.program_id(1) * SIDE_TILE + tl.arange(0, SIDE_TILE)
-            values = product(x, token, live, (side,), 0, row, 0, SIDE_OUTPUTS, INPUTS, 1, DEPTH, None, HAS_E4M3)
+            values = product(side_x, token, live, (side,), 0, row, 0, SIDE_OUTPUTS, INPUTS, 1, DEPTH, None, HAS_E4M3)
             store_tile(side_out, token, live, row, values, SIDE_OUTPUTS)
             return
-    band, split = job // SPLITS, job % SPLITS
+    dense_job(
+        x, (weight, scales, zeros, factors, order, x_scales), out, token, job,
+        T, OUTPUTS, INPUTS, SPLITS, GATED, GELU, TILE_OUTPUTS, DEPTH, LAYOUT, HAS_E4M3,
+    )  # fmt: skip
+
+
+@triton.jit
+def first_token(T: tl.constexpr, GROUP: tl.constexpr, TILE_TOKENS: tl.constexpr) -> tl.tensor:
+    """Of this program's tile, in a grid of [GROUP tiles, jobs, groups]."""
+    return (tl.program_id(2) * GROUP + tl.program_id(0)) * TILE_TOKENS if T > TILE_TOKENS else 0
+
+
+@triton.jit
+def dense_job(
+    x,
+    arrays,  # as `product` takes them
+    out,
+    token: tl.tensor,
+    job,
+    T: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    HAS_E4M3: tl.constexpr,
+) -> None:
+    """A band of outputs, over one of SPLITS equal parts of the inputs."""
+    band, split, live = job // SPLITS, job % SPLITS, token < T
     output = band * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     weight_row = gate_then_up(output, OUTPUTS) if GATED else output
-    result = product(
-        x, token, live, (weight, scales, zeros, factors, order, x_scales), 0, weight_row, split,
-        OUTPUTS, INPUTS, SPLITS, DEPTH, LAYOUT, HAS_E4M3,
-    )  # fmt: skip
+    result = product(x, token, live, arrays, 0, weight_row, split, OUTPUTS, INPUTS, SPLITS, DEPTH, LAYOUT, HAS_E4M3)
     if GATED:
         column = band * (TILE_OUTPUTS // 2) + tl.arange(0, TILE_OUTPUTS // 2)
         store_tile(out, token, live, column, activate(result, GELU), OUTPUTS // 2)
@@ -105,17 +129,18 @@ def experts_kernel(
     order,
     x_scales,
     router_weights,  # [P]
-    choices,  # SORTED: the sort's `order`; otherwise each pair's expert [P]
-    extents,  # SORTED: the sort's `tiles`; otherwise the count of live tokens [1]
+    choices,  # each pair's expert [P]; but "sorted": the sort's `order`; and "listed", unless GATED: the `lists`
+    extents,  # the count of live tokens [1]; but "sorted": the sort's `tiles`
     added,  # [P, OUTPUTS]
     out,  # GATED: [P, OUTPUTS / 2]; otherwise [K * T, OUTPUTS], by choice and then token
+    lists,  # "listed" and GATED: [E, 1 + T], each expert's count of pairs and then those pairs
     T: tl.constexpr,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    SORTED: tl.constexpr,
-    TILE_PER_PAIR: tl.constexpr,
+    PLAN: tl.constexpr,  # how a program finds its pairs: see `Plan`
+    SCAN: tl.constexpr,  # tokens per turn, when it lists them
     ELSEWHERE: tl.constexpr,  # the choice that no tile serves, or 0 if there is none
     GATED: tl.constexpr,
     GELU: tl.constexpr,
@@ -126,40 +151,84 @@ def experts_kernel(
     LAYOUT: tl.constexpr,
     HAS_E4M3: tl.constexpr,
 ) -> None:
-    """One program takes one tile through TILE_OUTPUTS rows of its expert: of gate and up if GATED, or else of down."""
+    """One program takes some pairs through TILE_OUTPUTS rows of their expert: of gate and up if GATED, or of down."""
     BANDS: tl.constexpr = (OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS
-    tile, band = tl.program_id(0) // BANDS, tl.program_id(0) % BANDS
-    if SORTED:
-        expert, begin, end = (
-            tl.load(extents + tile * 3),
-            tl.load(extents + tile * 3 + 1),
-            tl.load(extents + tile * 3 + 2),
-        )
-        if begin >= end:
-            return
-        place = begin + tl.arange(0, TILE_TOKENS)
-        live = place < end
-        pair = tl.load(choices + place, mask=live, other=0)
+    tile, band, lane = tl.program_id(0) // BANDS, tl.program_id(0) % BANDS, tl.arange(0, TILE_TOKENS)
+    pointers = x, (weight, scales, zeros, factors, order, x_scales), router_weights, added, out
+    if PLAN == "listed":
+        if GATED:  # Every band writes the same list, so none waits for another.
+            own, count = lists + tile * (1 + T), 0
+            for first in range(0, T, SCAN):
+                found = _pairs_of(tile, choices, first + tl.arange(0, SCAN), tl.load(extents), T, K, PADDED_K)
+                is_own = (found < T * K).to(tl.int32)
+                tl.store(own + count + tl.cumsum(is_own, 0), found, mask=found < T * K)
+                count += tl.sum(is_own, 0)
+            tl.store(own, count)
+        else:
+            own = choices + tile * (1 + T)
+            count = tl.load(own)
+        for first in range(0, count, TILE_TOKENS):
+            tl.debug_barrier()  # The list must be written, and the last tile read from tensor memory.
+            live = first + lane < count
+            _expert_tile(
+                pointers, tile, tl.load(own + 1 + first + lane, mask=live, other=0), live, band,
+                T, K, OUTPUTS, INPUTS, GATED, GELU, ADDS, TILE_OUTPUTS, DEPTH, LAYOUT, HAS_E4M3,
+            )  # fmt: skip
     else:
-        # A tile has a row for every token. There is one tile for each expert or, if that is fewer, for each pair;
-        # then an expert's first pair serves the others too.
-        expert = tl.load(choices + tile) if TILE_PER_PAIR else tile
-        token, choice = tl.arange(0, TILE_TOKENS)[:, None], tl.arange(0, PADDED_K)[None, :]
-        real = (token < tl.load(extents)) & (choice < K)
-        owned = real & (tl.load(choices + token * K + choice, mask=real, other=0) == expert)
-        pair = tl.min(tl.where(owned, token * K + choice, TILE_TOKENS * K), 1)
-        if ELSEWHERE:
-            pair = tl.where(expert == ELSEWHERE, TILE_TOKENS * K, pair)
-        live, first_pair = pair < TILE_TOKENS * K, tl.min(pair, 0)
-        if first_pair != tile if TILE_PER_PAIR else first_pair == TILE_TOKENS * K:
-            return
+        if PLAN == "sorted":
+            expert, begin = tl.load(extents + tile * 3), tl.load(extents + tile * 3 + 1)
+            end = tl.load(extents + tile * 3 + 2)
+            if begin >= end:
+                return
+            live = begin + lane < end
+            pair = tl.load(choices + begin + lane, mask=live, other=0)
+        else:
+            expert = tl.load(choices + tile) if PLAN == "by pair" else tile
+            pair = _pairs_of(expert, choices, lane, tl.load(extents), T, K, PADDED_K)
+            if ELSEWHERE:
+                pair = tl.where(expert == ELSEWHERE, T * K, pair)
+            live, first_pair = pair < T * K, tl.min(pair, 0)
+            if first_pair != tile if PLAN == "by pair" else first_pair == T * K:
+                return
+        _expert_tile(
+            pointers, expert, pair, live, band,
+            T, K, OUTPUTS, INPUTS, GATED, GELU, ADDS, TILE_OUTPUTS, DEPTH, LAYOUT, HAS_E4M3,
+        )  # fmt: skip
 
+
+@triton.jit
+def _pairs_of(
+    expert, choices, token: tl.tensor, live_tokens, T: tl.constexpr, K: tl.constexpr, PADDED_K: tl.constexpr
+) -> tl.tensor:
+    """The pair in which each token chose the expert, or T * K if it did not."""
+    choice = tl.arange(0, PADDED_K)[None, :]
+    pair, real = token[:, None] * K + choice, (token[:, None] < live_tokens) & (choice < K)
+    return tl.min(tl.where(real & (tl.load(choices + pair, mask=real, other=0) == expert), pair, T * K), 1)
+
+
+@triton.jit
+def _expert_tile(
+    pointers,
+    expert,
+    pair: tl.tensor,
+    live: tl.tensor,
+    band,
+    T: tl.constexpr,
+    K: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    ADDS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    HAS_E4M3: tl.constexpr,
+) -> None:
+    x, arrays, router_weights, added, out = pointers
     output = band * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    weight_row = gate_then_up(output, OUTPUTS) if GATED else output
-    result = product(
-        x, pair // K if GATED else pair, live, (weight, scales, zeros, factors, order, x_scales), expert, weight_row, 0,
-        OUTPUTS, INPUTS, 1, DEPTH, LAYOUT, HAS_E4M3,
-    )  # fmt: skip
+    x_row, weight_row = pair // K if GATED else pair, gate_then_up(output, OUTPUTS) if GATED else output
+    result = product(x, x_row, live, arrays, expert, weight_row, 0, OUTPUTS, INPUTS, 1, DEPTH, LAYOUT, HAS_E4M3)
     if ADDS:
         at = added + (pair.to(tl.int64) * OUTPUTS)[:, None] + weight_row[None, :]
         result += tl.load(at, mask=live[:, None] & (output < OUTPUTS)[None, :], other=0.0).to(tl.float32)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pallas_kernels import cpu
 from pallas_kernels.matmul.matrix import Layout, Matrix
@@ -18,11 +19,12 @@ FEW_TOKENS = 4  # Up to here, unpacking for each token is quicker than storing w
 MAX_ROWS = 128
 
 
-def matmul(x: Array, matrix: Matrix) -> Array:
-    """In float32. With more axes than two, XLA would transpose the weight."""
+def matmul(x: Array, matrix: Matrix, dtype: DTypeLike = jnp.float32) -> Array:
+    """Summed in float32. With more axes than two, XLA would transpose the weight."""
     if matrix.layout:
-        return _by_bands(x, matrix, matrix.layout)
-    return lax.platform_dependent(x, matrix.values, cpu=cpu.product, default=_dot)
+        return _by_bands(x, matrix, matrix.layout).astype(dtype)
+    on_cpu, on_gpu = lambda *both: cpu.product(*both).astype(dtype), functools.partial(_dot, dtype=dtype)
+    return lax.platform_dependent(x, matrix.values, cpu=on_cpu, default=on_gpu)
 
 
 def fused_moe(
@@ -68,11 +70,12 @@ def fused_moe(
     return out + jnp.where(experts[:, :, None] < count, terms, 0).sum(1)
 
 
-def _dot(x: Array, weight: Array) -> Array:
+def _dot(x: Array, weight: Array, dtype: DTypeLike) -> Array:
+    """cuBLAS writes the type that it is asked for: a conversion after it would be a pass of its own."""
     if len(x) == 1:  # For one row XLA widens the weight to float32, and cuBLAS would then need a copy of it.
-        return _dot(jnp.pad(x, [(0, 1), (0, 0)]), weight)[:1]
+        return _dot(jnp.pad(x, [(0, 1), (0, 0)]), weight, dtype)[:1]
     precision = jax.lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None  # A GPU would round to TF32.
-    return jnp.einsum("ti,oi->to", x, weight, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum("ti,oi->to", x, weight, precision=precision, preferred_element_type=dtype)
 
 
 def _one_expert(x: Array, matrix: Matrix, expert: Array) -> Array:

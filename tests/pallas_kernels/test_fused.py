@@ -16,7 +16,7 @@ from pallas_kernels.matmul.check import BLOCK_FP8
 from pallas_kernels.norm import Branch, add_norm
 from pallas_kernels.paged_attention import RaggedBatch
 from pallas_kernels.partial_sums import PartialSums
-from pallas_kernels.route import route
+from pallas_kernels.route import route, route_beside
 from tests.support.fused_cases import CASES, OPERATIONS, as_terms, errors, totals
 from tests.support.kernel_backends import TRITON, XLA
 from tests.support.moe_cases import TOLERANCE, dequantized, relative_error, shaped
@@ -40,10 +40,10 @@ def test_terms_are_columns_of_a_sum():
 
 
 def test_the_products_reference_matches_numpy():
-    (x, matrix, side), _, (hidden, beside) = case("linear", "FP8, silu and a side")
+    (x, matrix, side, side_x), _, (hidden, beside) = case("linear", "FP8, silu and a side")
     gate, up = np.split(x @ dequantized(matrix).T, 2, axis=1)
     assert relative_error(hidden, gate / (1 + np.exp(-gate)) * up) <= TOLERANCE["float32"]
-    assert relative_error(beside, x @ side.values.T) <= TOLERANCE["float32"]
+    assert relative_error(beside, side_x @ side.values.T) <= TOLERANCE["float32"]
 
 
 def test_the_norms_reference_matches_numpy():
@@ -114,6 +114,7 @@ def test_misfits_are_refused():
     for function, arguments, message in [
         (product, (x, Matrix(weight.T)), "do not fit"),
         (product, (x, Matrix(weight), Matrix(np.float16(weight))), "a weight is float16"),
+        (product, (x, Matrix(weight), Matrix(weight), x[:1]), "side's inputs"),
         (product, (x, Matrix(np.uint8(weight), weight)), "no layout"),
         (functools.partial(linear, finish="silu"), (x, Matrix(weight)), "gate and up"),
         (functools.partial(linear, finish="relu"), (x, Matrix(weight)), "unknown finish"),
@@ -141,6 +142,11 @@ def published_calls(backend, dtype):
     def terms(tokens, width, count):
         return PartialSums.of(array((count * tokens, width), "float32" if count > 1 else dtype), count)
 
+    def routing(tokens, experts, outputs, inputs, layout=None):
+        function = functools.partial(route_beside, top_k=8, renormalize=True, backend=backend)
+        logits = PartialSums.of(array((tokens, experts + 1), "float32")).split([experts])[0]
+        return function, array((tokens, inputs), dtype), shaped((outputs, inputs), layout, dtype), logits
+
     def norm(tokens, width, count, experts=0):
         stream, weight = array((tokens, width), "float32"), array((width,), "float32")
         function = functools.partial(add_norm, eps=1e-6, dtype=dtype, backend=backend)
@@ -166,7 +172,11 @@ def published_calls(backend, dtype):
         yield product(tokens, 8192, 2048, "rounded", side=32)
         yield product(tokens, 12288, 2048, "rounded", side=64, layout=BLOCK_FP8)
         yield product(tokens, 1024, 2048, "silu", side=257, layout=BLOCK_FP8)
-        yield product(tokens, 2048, 4096, "sums", layout=BLOCK_FP8)
+        yield routing(tokens, 256, 2048, 512, BLOCK_FP8)
+    if dtype != "float32":  # Many requests decode.
+        yield product(1024, 8192, 2048, "rounded", side=32)
+        yield product(256, 1024, 2048, "silu", side=257, layout=BLOCK_FP8)
+        yield routing(1024, 128, 2816, 2112)
 
 
 @pytest.mark.triton
@@ -184,6 +194,6 @@ def test_they_compile_to_code_that_fits_each_gpu(capability, dtype):
         (kernel,) = build_kernels(*call)
         assert_suits(kernel, capability)
         assert kernel.spilled_bytes == 0, (kernel, call)
-        if kernel.name == "linear_kernel":
+        if kernel.name in ("linear_kernel", "route_beside_kernel"):
             assert kernel.tensor_core, call
             assert "cp.async" in kernel.ptx, "operands are fetched ahead"

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import Matrix, matmul, reference, xla
+from pallas_kernels.matmul import Matrix, matmul, reference, unpacked, xla
 from pallas_kernels.matmul.check import BLOCK_FP8, INT4, NVFP4
+from tests.support.kernel_backends import TRITON
 from tests.support.moe_cases import (
     LAYOUTS,
     LINEAR_CASES,
@@ -87,6 +88,18 @@ def test_16_bit_activations_round_no_weight(backend, dtype, name):
     x, matrix = linear_inputs(tokens=3, outputs=40, inputs=inputs, layout=layout, dtype=dtype)
     got = jax.jit(functools.partial(matmul, backend=backend))(x, matrix)
     assert relative_error(got, np.asarray(x, float) @ dequantized(matrix).T) <= TOLERANCE["float32"]
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", ["FP8 by channel", "INT4 with zero points", "NVFP4 with a padded row"])
+def test_a_long_prefill_rounds_each_weight_once_and_a_shorter_one_never(name):
+    """Each token picks one input, so the float32 result is the weight as it was multiplied."""
+    layout, inputs = LAYOUTS[name]
+    _, matrix = linear_inputs(tokens=1, outputs=40, inputs=inputs, layout=layout)
+    product = jax.jit(functools.partial(matmul, backend=TRITON, may_unpack=True))
+    exact, x = np.float32(dequantized(matrix).T), np.eye(unpacked.LEAST_TOKENS, inputs).astype("bfloat16")
+    np.testing.assert_array_equal(product(x, matrix)[:inputs], np.float32(exact.astype("bfloat16")))
+    np.testing.assert_allclose(product(x[:inputs], matrix), exact, rtol=2**-23)
 
 
 def test_a_nan_stays_in_its_token(backend):

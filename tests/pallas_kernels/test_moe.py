@@ -10,7 +10,8 @@ import pytest
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import Matrix, fused_moe, reference
 from pallas_kernels.matmul.check import BLOCK_FP8
-from pallas_kernels.route import route
+from pallas_kernels.partial_sums import PartialSums
+from pallas_kernels.route import route, route_beside
 from tests.support.kernel_backends import XLA, every_backend, every_backend_and_case
 from tests.support.moe_cases import (
     MOE_CASES,
@@ -18,6 +19,7 @@ from tests.support.moe_cases import (
     TOLERANCE,
     dequantized,
     fp8,
+    linear_inputs,
     moe_inputs,
     relative_error,
     route_inputs,
@@ -69,6 +71,19 @@ def test_routing_matches_numpy(backend, name):
     np.testing.assert_allclose(weights, chosen / total, rtol=TOLERANCE["float32"])
 
 
+@pytest.mark.parametrize("tokens", [3, 150])
+def test_matches_when_routing_is_scaled_and_has_a_product_beside_it(backend, tokens):
+    logits, options = route_inputs(tokens=tokens, count=100, top_k=3, renormalize=True)
+    (x, matrix), scales = linear_inputs(tokens=tokens, outputs=70, inputs=512), np.linspace(1, 2, 100, dtype="float32")
+    both = jax.jit(functools.partial(route_beside, **options, gain=0.25, backend=backend))
+    experts, weights, product = both(x, matrix, PartialSums.of(logits), scales=scales)
+    expected, shares = jax.jit(functools.partial(route, **options, backend=XLA))(np.asarray(logits) / 4)
+    np.testing.assert_array_equal(experts, expected)
+    np.testing.assert_allclose(weights, np.asarray(shares) * scales[expected], rtol=TOLERANCE["float32"])
+    product = jax.tree.map(np.asarray, product).total()
+    assert relative_error(product, np.asarray(x) @ dequantized(matrix).T) <= TOLERANCE["float32"]
+
+
 @pytest.mark.filterwarnings("ignore:All-NaN")  # from NumPy, under the interpreter
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_routing_of_rows_that_are_not_finite(backend, renormalize):
@@ -93,7 +108,7 @@ def test_the_reference_matches_numpy(name):
         "decodes that share experts",
         "more pairs than experts",
         "sorted",
-        "one of several devices, sorted",
+        "one of several devices, listed",
         "deeper than the pipeline",
     ],
     long=["prompt"],
@@ -101,7 +116,7 @@ def test_the_reference_matches_numpy(name):
 def test_matches_the_reference(backend, name):
     inputs, options, expected = solved(name, backend)
     got, live = run(backend, inputs, options), int(inputs.live)
-    assert (got.shape, got.dtype) == (expected.shape, np.float32)
+    assert got.shape == expected.shape
     assert relative_error(got[:live], expected[:live]) <= TOLERANCE[inputs.x.dtype.name]
 
 
@@ -136,7 +151,7 @@ def test_a_nan_stays_in_its_token(backend, name):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("name", ["decodes that share experts", "sorted"])
+@pytest.mark.parametrize("name", ["decodes that share experts", "listed", "sorted"])
 def test_kernels_read_each_chosen_expert_once_and_no_other(monkeypatch, name):
     from pallas_kernels.runtime import triton_interpreter
 
@@ -199,3 +214,5 @@ def test_misfits_are_refused():
             fused_moe(*inputs._replace(**arrays), **options | changes, backend=XLA)
     with pytest.raises(ValueError, match="cannot choose 5 of 4"):
         route(np.zeros((1, 4), np.float32), 5, renormalize=True, backend=XLA)
+    with pytest.raises(ValueError, match="do not fit 4 experts"):
+        route(np.zeros((1, 4), np.float32), 2, np.ones(3, np.float32), renormalize=True, backend=XLA)

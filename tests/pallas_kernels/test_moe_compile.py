@@ -63,7 +63,7 @@ def check_kernels(capability, layer, x, *rest):
 @every_target
 def test_published_mixtures(capability, model, tokens, layout):
     names = check_kernels(capability, *mixture(capability, model, tokens, layout))
-    assert names == ["route_kernel", *["sort_kernel"] * (tokens > 16), "experts_kernel", "experts_kernel"]
+    assert names == ["route_kernel", *["sort_kernel"] * (tokens > 1024), "experts_kernel", "experts_kernel"]
 
 
 @pytest.mark.parametrize(("shape", "tokens"), list(zip(PUBLISHED_LINEARS * 2, (8192, 1, 32, 64), strict=False)))

@@ -26,7 +26,8 @@ def linear_inputs(*, tokens, outputs, inputs, finish, side=0, layout=None, dtype
     rng = np.random.default_rng(0)
     x, weight, beside = (rng.standard_normal((rows, inputs)) for rows in (tokens, outputs, side))
     matrix = packed(rng, weight.shape, layout) if layout else Matrix((weight / inputs**0.5).astype(dtype))
-    return (x.astype(dtype), matrix, Matrix(beside.astype(dtype)) if side else None), {"finish": finish}
+    side_arrays = (Matrix(beside.astype(dtype)), x[::-1].astype(dtype)) if side else (None, None)
+    return (x.astype(dtype), matrix, *side_arrays), {"finish": finish}
 
 
 def norm_inputs(
@@ -76,6 +77,7 @@ CASES = {
             "dtype": "float16",
         },
         "gelu": {"tokens": 64, "outputs": 300, "inputs": 100, "finish": "gelu_tanh", "dtype": "bfloat16"},
+        "many that decode": {"tokens": 200, "outputs": 300, "inputs": 70, "finish": "silu", "side": 65},
         "FP8, silu and a side": {
             "tokens": 3,
             "outputs": 96,

@@ -49,6 +49,7 @@ class RecordingRunner:
     def sample(self, plan, constraints):
         accepted = np.concatenate([self._run(plan) for _ in range(plan.repeats)])
         tokens = np.ones((len(accepted), self._drafts + 1), np.int32)
+        tokens[np.arange(len(accepted)), accepted] = 2  # No draft is that.
         drafts = np.full_like(tokens[:, 1:], 1 if plan.proposes else NO_DRAFT) if self._drafts else None
         return lambda: Result(tokens, 0 * tokens, accepted, drafts)
 

@@ -16,7 +16,7 @@ _METHODS: dict[str, Method] = {
     "ngram": "ngram",
 }
 _LOOKUP_KEYS, _MODEL_KEYS = ("prompt_lookup_min", "prompt_lookup_max"), ("model", "revision")
-_KEYS = ("method", "num_speculative_tokens", *_LOOKUP_KEYS, *_MODEL_KEYS)
+_KEYS = ("method", "num_speculative_tokens", "adaptive", *_LOOKUP_KEYS, *_MODEL_KEYS)
 _MOST_DRAFTS = 8
 _MOST_NGRAM_DRAFTS = 15  # The recurrent kernels hold their state back for 16 tokens at most.
 _LONGEST_LOOKUP = 32
@@ -37,6 +37,7 @@ class Speculation:
     lookup: range  # the lengths of n-gram to look for
     model: str | None = None  # the draft model's folder or hub id
     revision: str | None = None
+    adaptive: bool = True  # whether drafting turns itself down where it would be a loss
 
 
 def read_speculation(given: JsonObject) -> Speculation | None:
@@ -49,6 +50,8 @@ def read_speculation(given: JsonObject) -> Speculation | None:
     for key in given.keys() & _MODEL_KEYS:
         if not (isinstance(given[key], str) and given[key]):
             raise StartupError(f"{key} in --speculative-config must be a name, not {given[key]!r}.")
+    if not isinstance(adaptive := given.get("adaptive", True), bool):
+        raise StartupError(f"adaptive in --speculative-config must be true or false, not {adaptive!r}.")
     if given.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
         given = {"method": "ngram"} | {key: value for key, value in given.items() if key != "model"}
     method, model = _METHODS.get(str(given.get("method"))), given.get("model")
@@ -71,4 +74,5 @@ def read_speculation(given: JsonObject) -> Speculation | None:
     longest = number("prompt_lookup_max", max(5, number("prompt_lookup_min", 1, _LONGEST_LOOKUP)), _LONGEST_LOOKUP)
     lookup = range(number("prompt_lookup_min", min(2, longest), longest), longest + 1)
     usual, most = (7, _MOST_NGRAM_DRAFTS) if method == "ngram" else (3 if model else 1, _MOST_DRAFTS)
-    return Speculation(method, number("num_speculative_tokens", usual, most), lookup, model, given.get("revision"))
+    drafts = number("num_speculative_tokens", usual, most)
+    return Speculation(method, drafts, lookup, model, given.get("revision"), adaptive)

@@ -164,7 +164,7 @@ class Engine:
             elif row.samples:
                 sequence.in_flight -= 1
                 if drafts:
-                    self._verify(row, accepted[at], drafts[at])
+                    self._verify(row, tokens[at][: accepted[at] + 1], drafts[at])
                 update = self._accept(sequence, tokens[at][: accepted[at] + 1], faults[at], result, at * width)
             else:
                 continue
@@ -192,8 +192,8 @@ class Engine:
         sequence.pooled = chunk if row.is_first or sequence.pooled is None else sequence.pooled + chunk
         return bool(np.isfinite(chunk).all())
 
-    def _verify(self, row: Row, accepted: int, next_drafts: list[int]) -> None:
-        sequence = row.sequence
+    def _verify(self, row: Row, tokens: list[int], next_drafts: list[int]) -> None:
+        sequence, accepted = row.sequence, len(tokens) - 1
         sequence.unverified -= row.drafts
         sequence.computed -= row.drafts - accepted
         if proposed := min(row.drafts, len(sequence.drafts or ())):
@@ -201,7 +201,7 @@ class Engine:
             self._draft_tokens += proposed
             for position in range(accepted):
                 self._accepted[position] += 1
-        sequence.drafts = [draft for draft in next_drafts if draft != NO_DRAFT]
+        self.scheduler.drafting.learn(sequence, tokens, [draft for draft in next_drafts if draft != NO_DRAFT])
 
     def _accept(self, sequence: Sequence, tokens: list[int], faults: list[int], result: Result, place: int) -> Update:
         sampling, update = sequence.sampling, Update(sequence.id, [], preemptions=sequence.preemptions)

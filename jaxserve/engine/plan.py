@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jaxserve.engine.costs import StepCosts
 from jaxserve.engine.guide import Constraint
 from jaxserve.engine.request import Adapter, Image, Sampling, TokenScore
 
@@ -56,6 +57,7 @@ class Capacity:
     # Unless 0, a sliding-window page or a recurrent state has no memory of its own, but takes the place of this many
     # full-attention pages: a block.
     pages_per_block: int = 0
+    step_costs: StepCosts | None = None  # by which drafting turns itself down; with none it never does
 
     @property
     def blocks(self) -> int:

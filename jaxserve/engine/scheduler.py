@@ -10,6 +10,7 @@ import time
 
 from jaxserve.engine.adapters import AdapterSlots
 from jaxserve.engine.blocks import Budget
+from jaxserve.engine.drafting import Drafting
 from jaxserve.engine.forecast import Forecast
 from jaxserve.engine.images import ImageCache
 from jaxserve.engine.pages import PagePool, pages_at_peak
@@ -29,6 +30,7 @@ class Scheduler:
         self.pools = self.budget.pools
         self.prefixes = PrefixCache(capacity, self.budget)
         self.forecast = Forecast(capacity, self.budget)
+        self.drafting = Drafting(capacity)
         self.images = ImageCache(capacity.images) if capacity.images else None
         self.adapters = AdapterSlots(capacity.adapter_slots)
         self.free_slots = list(reversed(range(capacity.max_num_seqs)))
@@ -87,10 +89,13 @@ class Scheduler:
 
     def _continue_running(self, step: Step) -> None:
         self.prefixes.publish(self.running)
-        streams = sum([sequence.decoding for sequence in self.running])
+        decoding = [sequence for sequence in self.running if sequence.decoding]
+        streams = len(decoding)
         # Drafts leave half of what is spare to prompts, and a prompt leaves each stream after it its share.
         has_prompts = streams < len(self.running) or bool(self.waiting and self.free_slots)
         share = 1 + min(self.capacity.drafts, max(step.budget - streams, 0) // (1 + has_prompts) // max(streams, 1))
+        if not self.drafting.pays(decoding, share - 1):
+            share, step.proposes = 1, False
         burst = self.capacity.burst if len(self.running) == 1 and not self.waiting else 1
         for sequence in self.running:  # Preemption shortens the list from its end.
             if sequence.decoding:

@@ -43,7 +43,8 @@ class Sequence:
     in_flight: int = 0  # how many of those steps sample for it
     unverified: int = 0  # the drafts in them
     decoding: bool = False  # Its slot on the device holds its next token, and drafts of those after it.
-    drafts: list[int] | None = None  # the last that the host has seen
+    drafts: list[int] | None = None  # the last that the host has seen; None if none were asked for
+    acceptance: float | None = None  # of late, the chance that a draft is right if those before it are
     guide_errors: dict[int, str | None] = field(default_factory=dict)  # by token of the step in flight
 
     scored: int = 0  # prompt positions whose logprobs have been planned; a preemption keeps them

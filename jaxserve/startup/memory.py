@@ -20,6 +20,7 @@ from jaxserve.runner.device import Device
 from jaxserve.runner.drafters import choose_drafter
 from jaxserve.runner.shapes import gpu_rungs, row_capacity
 from jaxserve.runner.tower_pass import most_patches
+from jaxserve.startup.costs import step_costs
 from jaxserve.weights.loading import weight_bytes
 from jaxserve.weights.weight import part_bytes
 
@@ -79,6 +80,9 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
     has_room = 2 * _BURST * (drafts + 1) <= tokens  # The pools have room for one chunk, and two bursts may be queued.
     if device.bandwidth and has_room and bytes_per_token(model) / device.bandwidth < _QUICK_STEP_SECONDS:
         limits = dataclasses.replace(limits, burst=_BURST)
+    if config.speculation and config.speculation.adaptive:
+        costs = step_costs(model, device, state_bytes_per_slot(model), page_bytes(model, 1))
+        limits = dataclasses.replace(limits, step_costs=costs)
     if tower := model.tower:
         largest = min(tower.format.most_tokens, length)
         images = ImageLayout(largest, largest + tokens, tower.two_way, tower.grid_positions)

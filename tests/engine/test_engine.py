@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxserve.engine import forecast, scheduler
+from jaxserve.engine.costs import StepCosts
 from jaxserve.engine.plan import ON_DEVICE, ImageLayout
 from jaxserve.engine.request import Image, Request, Sampling
 from tests.support.engines import check_accounts, run
@@ -54,6 +55,8 @@ def arrivals(draw):
     caches_prefixes=st.sampled_from([True, True, False]),
     snapshots=st.sampled_from([None, None, 1, 4]),
     drafts=st.sampled_from([0, 1, 3]),
+    step_costs=st.none()
+    | st.builds(StepCosts, st.just(0), st.integers(1, 4), st.just(1), draft=st.sampled_from([0, 0.2])),
     pages_per_block=st.sampled_from([0, 1, 3, 5]),
     looks_ahead=st.booleans(),
     burst=st.sampled_from([1, 2, 4]),

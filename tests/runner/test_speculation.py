@@ -106,6 +106,26 @@ def test_a_seeded_head_changes_no_token(tmp_path, drafts):
     check_cases(llm, golden_cases("qwen3_5"), ignore_eos=True)
     assert llm._local.engine.stats().draft_tokens > 0
     assert_proposing_touches_no_recurrent_state(llm)
+    check_turning_down(llm._local.engine)
+
+
+def check_turning_down(started):
+    """Right drafts come and go. The head keeps up meanwhile, so it then proposes what it would have."""
+    case, proposed = golden_cases("qwen3_5")[-1], []
+    output = case["output_token_ids"]
+    for turns in ([True], [True, True, False, False]):
+        engine, turn = tightened(started, chunk=16, caches_prefixes=False), itertools.cycle(turns)
+        engine.scheduler.drafting.pays = lambda *_, turn=turn: next(turn)
+        # The first run has every draft rejected, so that the head proposes after each token.
+        script = (lambda done: output[done:]) if len(turns) > 1 else (lambda done: [output[done % len(output)] ^ 1])
+        engine.runner = ScriptedDrafts(started.runner, script)
+        (got,) = run(engine, Request(0, case["prompt_token_ids"], Sampling(len(output), logprobs=0)))
+        assert (got.tokens, got.logprobs) == (output, pytest.approx(case["output_logprobs"], abs=TOLERANCE))
+        proposed.append({done: drafts for done, drafts in engine.runner.proposed.items() if done < len(output) - 8})
+    always, at_times = proposed
+    asked = {done: drafts for done, drafts in at_times.items() if drafts[0] != NO_DRAFT}
+    assert 0 < len(asked) < len(at_times)
+    assert asked == {done: always[done] for done in asked}
 
 
 @given(
@@ -294,6 +314,7 @@ def test_missing_draft_weights_stop_start_up(seeded, name, message):
         ({"method": "mtp", "num_speculative_token": 2}, "Did you mean num_speculative_tokens"),
         ({"method": "mtp", "num_speculative_tokens": 9}, "from 1 to 8 for mtp, not 9"),
         ({"method": "ngram", "num_speculative_tokens": True}, "from 1 to 15 for ngram, not True"),
+        ({"method": "ngram", "adaptive": "no"}, "adaptive .* must be true or false, not 'no'"),
         ({"method": "mtp", "prompt_lookup_max": 2}, "prompt_lookup_max .* applies to the method ngram"),
         ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 3}, "prompt_lookup_min .* from 1 to 3"),
     ],

@@ -10,9 +10,12 @@ from jaxserve.engine.pages import pages_at_peak
 from jaxserve.engine.plan import NO_DRAFT
 
 
-def tightened(engine, *, longest=128, chunk=32, slots=8, spare_pages=100, **changes):
-    """A new scheduler with tighter limits, over a runner whose slots and pages earlier tests have dirtied."""
-    capacity = engine.scheduler.capacity
+def tightened(engine, *, longest=128, chunk=32, slots=8, spare_pages=100, step_costs=None, **changes):
+    """A new scheduler with tighter limits, over a runner whose slots and pages earlier tests have dirtied.
+
+    Without `step_costs`, it always drafts.
+    """
+    capacity = dataclasses.replace(engine.scheduler.capacity, step_costs=step_costs)
     step = dataclasses.replace(capacity, max_num_batched_tokens=chunk, max_num_seqs=slots).largest_step
     peaks = (pages_at_peak(longest, pool.window, step + capacity.drafts, 16) for pool in capacity.pools)
     pools = tuple(

@@ -135,7 +135,8 @@ class TokenRunner:
                 if at == plan.drafts[row] or token != self.upcoming[slot][at + 1]:
                     break
                 self.lengths[slot], self.states[slot] = self.lengths[slot] + 1, [*self.states[slot], token]
-            drafts[row] = self.draft(slot)
+            is_asked = plan.proposes or not self.capacity.step_costs.draft
+            drafts[row] = self.draft(slot) if is_asked else NO_DRAFT
             self.upcoming[slot] = [token, *drafts[row].tolist()]
         # A prompt token's "logprob" is its position, and its "rank" is its id.
         at, targets = plan.to_score.T

@@ -69,8 +69,7 @@ class Linear(Stored):
         x, side_x = (each.astype(self.dtype) for each in (x, x if side_x is None else side_x))
         beside = side._whole(step) if side else None
         if matrix := self.for_kernel(x, step, saves_launch=finish in ACTIVATIONS or beside is not None):
-            prefills = step.batch.has_prefills(len(x))
-            results = linear(x, matrix, beside, side_x, finish=finish, backend=step.backend, may_unpack=prefills)
+            results = linear(x, matrix, beside, side_x, finish=finish, **_options(x, step))
         else:
             y = self._product(x, step, jnp.float32 if finish == "sums" else self.dtype)
             results = [PartialSums.of(gated(y.astype(jnp.float32), finish) if finish in ACTIVATIONS else y)]
@@ -102,18 +101,21 @@ class Linear(Stored):
     def _product(self, x: jax.Array, step: StepContext, dtype: DTypeLike) -> jax.Array:
         x, wide = x.astype(self.dtype), dtype if self.bias is None and self.lora is None else jnp.float32
         operands = [matrix.operands(x, step.split) for matrix in self.matrices]
-        prefills = step.batch.has_prefills(len(x))
         if self.lora is not None and self._is_small(x, step):
-            y = linear(*operands[0], finish="sums", backend=step.backend)[0].total()
+            y = linear(*operands[0], finish="sums", **_options(x, step))[0].total()
         else:
-            y = jnp.concatenate(
-                [matmul(*each, wide, backend=step.backend, may_unpack=prefills) for each in operands], 1
-            )
+            y = jnp.concatenate([matmul(*each, wide, **_options(x, step)) for each in operands], 1)
         if self.lora is not None:
             y += self.lora(x, step)
         if self.bias is not None:
             y += jnp.where(step.split.first(self.inputs) == 0, value(self.bias), 0)  # A sum must hold it once.
         return y.astype(dtype)
+
+
+def _options(x: jax.Array, step: StepContext) -> dict[str, Any]:
+    """Of a product. Its rows may be fewer than the step's tokens, but those that are wanted always come first."""
+    batch = step.batch
+    return {"backend": step.backend, "may_unpack": batch.has_prefills(len(x)), "live": batch.query_starts[-1]}
 
 
 def unpacked_bytes(model: Any, tokens: int, backend: Backend) -> int:

@@ -35,14 +35,20 @@ __all__ = [
 
 
 def matmul(
-    x: Array, matrix: Matrix, dtype: DTypeLike = jnp.float32, *, backend: Backend, may_unpack: bool = False
+    x: Array,
+    matrix: Matrix,
+    dtype: DTypeLike = jnp.float32,
+    *,
+    backend: Backend,
+    may_unpack: bool = False,
+    live: Array | None = None,
 ) -> Array:
     """[T, I] by [O, I] gives [T, O] in `dtype`. A GPU leaves a plain weight to XLA's tuned products."""
     is_native = backend.implementation("linear") == "native"
     if matrix.layout is None and not is_native:
         return xla.matmul(x, matrix, dtype)
     finish: Finish = "rounded" if (is_native or len(x) > MAX_TOKENS) and dtype == x.dtype else "sums"
-    return linear(x, matrix, finish=finish, backend=backend, may_unpack=may_unpack)[0].total().astype(dtype)
+    return linear(x, matrix, finish=finish, backend=backend, may_unpack=may_unpack, live=live)[0].total().astype(dtype)
 
 
 def has_kernel(dtype: DTypeLike, backend: Backend) -> bool:
@@ -68,6 +74,7 @@ def linear(
     finish: Finish,
     backend: Backend,
     may_unpack: bool = False,  # whether a long step may spend two launches and a plain weight's memory
+    live: Array | None = None,  # int32 scalar: the rows from here on are padding, whose results may be zeros
 ) -> list[PartialSums]:
     """The product with `matrix` and then, in float32, the one with a small `side` matrix, if there is one.
 
@@ -77,8 +84,8 @@ def linear(
     """
     side_x, is_native = x if side_x is None else side_x, backend.implementation("linear") == "native"
     if side and (side.layout or is_native):
-        first = linear(x, matrix, finish=finish, backend=backend, may_unpack=may_unpack)
-        return first + linear(side_x, side, finish="sums", backend=backend)
+        first = linear(x, matrix, finish=finish, backend=backend, may_unpack=may_unpack, live=live)
+        return first + linear(side_x, side, finish="sums", backend=backend, live=live)
     if (side_x.shape, side_x.dtype) != (x.shape, x.dtype):
         raise ValueError(f"the side's inputs, {side_x.dtype} {side_x.shape}, do not fit {x.dtype} {x.shape}")
     for each in filter(None, (matrix, side)):
@@ -93,7 +100,7 @@ def linear(
     may_unpack = may_unpack and is_large and unpacked.takes(matrix.layout, backend)
     call = LinearCall(x.dtype, matrix.shape[0], x.shape[1], matrix.layout, finish, beside, is_large, may_unpack)
     if (kernel := call.record(backend)) == "native":
-        return [PartialSums.of(native.product(x, matrix, finish))]
+        return [PartialSums.of(native.product(x, matrix, finish, live=live))]
     if kernel == "xla":
         x = fp8_inputs.as_multiplied(x, len(x), matrix.layout, backend)
         return list(map(PartialSums.of, reference.linear(x, matrix, side, side_x, finish=finish, product=xla.matmul)))

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import Matrix, fused_moe, linear, native
+from pallas_kernels.matmul import Matrix, fused_moe, linear
 from pallas_kernels.matmul.check import BLOCK_FP8, INT4, NVFP4
 from pallas_kernels.matmul.matrix import Layout
+from tests.support.kernel_backends import NATIVE, ON_GPU
 from tests.support.moe_cases import TOLERANCE, dequantized, moe_inputs, packed, relative_error
 
-NATIVE = Backend("native")
+pytestmark = pytest.mark.skipif(ON_GPU, reason="the native kernels are for the CPU")
+
 INT4_128 = Layout("int4", (1, 128), "float16")
 WEIGHTS = {  # outputs, inputs, layout, dtype
     "bfloat16 in whole tiles": (160, 96, None, "bfloat16"),
@@ -49,7 +50,7 @@ def product(x, matrix, finish="sums"):
 @jax.jit
 def first_rows(x, matrix, count):
     """One program serves every count, which the kernel treats as it would a step of that size."""
-    return native.product(x, matrix, "sums", live=count)
+    return linear(x, matrix, finish="sums", backend=NATIVE, live=count)[0].array
 
 
 @pytest.mark.parametrize("name", WEIGHTS)

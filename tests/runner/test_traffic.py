@@ -11,6 +11,7 @@ import pytest
 
 from devtools.server import SMALL
 from jaxserve import LLM
+from jaxserve.engine.costs import StepCosts
 from jaxserve.engine.request import Request, Sampling
 from tests.support.engines import Received, check_accounts, run, tightened
 from tests.support.expected import TOLERANCE, golden_cases
@@ -133,6 +134,8 @@ def test_every_request_gets_its_solo_reply_and_nothing_is_lost(plain, monkeypatc
     totals = []
     for caches_prefixes, (chunk, traffic) in itertools.product((True, False), zip((7, 19, 32), traffics, strict=True)):
         limits = {"longest": LONGEST, "chunk": chunk, "slots": 4, "spare_pages": 2, "caches_prefixes": caches_prefixes}
+        if method and chunk == 19:  # Drafting turns down and up with the load and the acceptance.
+            limits["step_costs"] = StepCosts(overhead=0, weights=5, token=1, draft=0.05 * (method == "mtp"))
         engine = tightened(started, **limits, snapshots=started.scheduler.capacity.snapshots and 3)
         for arrival, got in zip(traffic, drive(engine, traffic), strict=True):
             expected = arrival.alone.tokens[: None if arrival.lifetime is None else len(got.tokens)]

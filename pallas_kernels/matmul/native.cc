@@ -31,6 +31,12 @@ void widen(const Array& array, int64_t first, int64_t count, float* out) {
   with_stored(array.type, [&](auto each) { convert(array.as<decltype(each)>() + first, out, count); });
 }
 
+void widen_integers(const uint8_t* from, int64_t count, float* out) {
+  int64_t at = 0;
+  for (; at + LANES <= count; at += LANES) store(out + at, __builtin_convertvector(load_bytes(from + at), Floats));
+  for (; at < count; ++at) out[at] = from[at];
+}
+
 // A single matrix is a stack of one.
 Array stacked(const Array& array) {
   return array.rank == 2 ? Array{array.type, array.data, 3, {1, array.dims[0], array.dims[1]}} : array;
@@ -45,8 +51,8 @@ class Product {
   explicit Product(const Call& call)
       : x_(call.input(0)), values_(stacked(call.input(1))), scales_(stacked(call.input(2))),
         zeros_(stacked(call.input(3))), factors_(stacked(call.input(4))), order_(stacked(call.input(5))),
-        added_(call.input(8)), out_(call.output(0)),
-        activation_(Activation(call.integer("activation"))), block_rows_(call.integer("block_rows")) {
+        added_(call.input(8)), out_(call.output(0)), activation_(Activation(call.integer("activation"))),
+        block_rows_(call.integer("block_rows")) {
     describe(Code(call.integer("code")), call.integer("block_columns"));
     sort(call.input(6), call.input(7));
     if (!(method_ = tile_method(weights_)) && !(method_ = code_method(weights_))) method_ = float_method(weights_);
@@ -103,7 +109,8 @@ class Product {
       const int64_t tokens = starts[matrix + 1];
       starts[matrix + 1] += starts[matrix], most_tokens_ = max(most_tokens_, tokens);
       const int64_t each = tokens > BLOCK ? round_up(ceil_div(tokens, ceil_div(tokens, BLOCK)), 16) : BLOCK;
-      for (int64_t at = 0; at < tokens; at += each) blocks_.push_back({matrix, starts[matrix] + at, min(each, tokens - at)});
+      for (int64_t at = 0; at < tokens; at += each)
+        blocks_.push_back({matrix, starts[matrix] + at, min(each, tokens - at)});
     }
     sorted_.resize(rows);
     for (int64_t row = 0; row < rows; ++row) sorted_[starts[matrix_of(row)]++] = row;
@@ -142,8 +149,8 @@ class Product {
   }
 
   Band band(int64_t matrix, int64_t first, int64_t rows, int64_t next) const {
-    auto values = [&](int64_t row) { return values_.as<uint8_t>() + (matrix * weights_.rows + row) * weights_.row_bytes; };
-    Band band{values(first), rows, nullptr, nullptr, values(next)};
+    const uint8_t* values = values_.as<uint8_t>() + matrix * weights_.rows * weights_.row_bytes;
+    Band band{values + first * weights_.row_bytes, rows, nullptr, nullptr, values + next * weights_.row_bytes};
     if (weights_.code == Code::plain) return band;
     static thread_local Scratch scratch;
     const int64_t groups = weights_.groups, size = (rows + 3) * groups + SLACK, step = block_rows_ == 1 ? rows : 1;
@@ -151,15 +158,8 @@ class Product {
     for (int64_t row = 0; row < rows; row += step) {
       const int64_t from = (matrix * scales_.dims[1] + (first + row) / block_rows_) * groups, count = step * groups;
       widen(scales_, from, count, scales + row * groups);
-      if (!zeros_) continue;
-      const uint8_t* codes = zeros_.as<uint8_t>() + from;
-      int64_t at = 0;
-      for (; at + LANES <= count; at += LANES) store(zeros + row * groups + at, __builtin_convertvector(load_bytes(codes + at), Floats));
-      for (; at < count; ++at) zeros[row * groups + at] = codes[at];
+      if (zeros_) widen_integers(zeros_.as<uint8_t>() + from, count, zeros + row * groups);
     }
-    const int64_t each = scales_.type == Type::f32 ? 4 : scales_.type == Type::u8 ? 1 : 2;
-    const int64_t coming = (matrix * scales_.dims[1] + next / block_rows_) * groups;
-    for (int64_t at = 0; at < step * groups * each; at += 64) __builtin_prefetch(scales_.as<uint8_t>() + coming * each + at, 0, 2);
     band.scales = scales, band.zeros = zeros_ ? zeros : nullptr;
     return band;
   }
@@ -184,17 +184,20 @@ class Product {
         }
       }
     }
+    with_float(out_.type, [&](auto each) { finish(block, rows, sums, out_.as<decltype(each)>() + first); });
+  }
+
+  template <class T> void finish(const Block& block, int64_t rows, float* sums, T* out) const {
+    const int64_t tokens = block.tokens, stride = Band::stride_for(rows), width = width_;
+    const int32_t* places = sorted_.data() + block.first;
     const Activation activation = activation_;
-    with_float(out_.type, [&](auto each) {
-      auto row_of = [&](int64_t token) { return out_.as<decltype(each)>() + sorted_[block.first + token] * width + first; };
-      for (int64_t token = 0; token < tokens; ++token) {
-        for (int64_t at = 0; token + 4 < tokens && at < rows; at += 64 / sizeof each) __builtin_prefetch(row_of(token + 4) + at, 1);
-        float *y = sums + token * stride, *up = y + (halves_ - 1) * tokens * stride;
-        for (int64_t at = 0; activation != Activation::none && at < rows; at += LANES)
-          store(y + at, activate(load(y + at), activation) * load(up + at));
-        convert(y, row_of(token), rows);
-      }
-    });
+    for (int64_t token = 0; token < tokens; ++token, sums += stride) {
+      for (int64_t at = 0; token + 4 < tokens && at < rows; at += 64 / sizeof(T))
+        __builtin_prefetch(out + places[token + 4] * width + at, 1);
+      for (int64_t at = 0; activation != Activation::none && at < rows; at += LANES)
+        store(sums + at, activate(load(sums + at), activation) * load(sums + tokens * stride + at));
+      convert(sums, out + places[token] * width, rows);
+    }
   }
 
   static inline std::atomic<int64_t> calls_{0};
@@ -203,10 +206,10 @@ class Product {
   const Activation activation_;
   const int64_t block_rows_;
   Weights weights_;
-  int64_t halves_, width_;  // With an activation, the gate's rows and the up rows are halves of the result's width each.
-  int64_t ordered_rows_;    // rows that share an order of their inputs
-  int64_t run_;             // No band crosses a multiple of this.
-  int64_t repeats_;         // rows of the result for each of x
+  int64_t width_, halves_;   // of the result. With an activation, the gate's rows and the up rows are a half each.
+  int64_t ordered_rows_;     // rows that share an order of their inputs
+  int64_t run_;              // No band crosses a multiple of this.
+  int64_t repeats_;          // rows of the result for each of x
   int64_t most_tokens_ = 0;  // of one matrix
   std::vector<int32_t> sorted_;
   std::vector<Block> blocks_;

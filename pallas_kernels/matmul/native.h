@@ -13,9 +13,9 @@
 
 namespace native {
 
-constexpr int SLACK = 32;  // Floats that may be read after the end of a token's inputs, or of a band's scales.
-constexpr int LEAD = 1024; // bytes by which prefetching leads a row that is read only once
 constexpr int TOKENS = REGISTERS / 4;  // of a whole tile
+constexpr int LEAD = 1024;             // bytes by which prefetching leads a row that is read only once
+constexpr int SLACK = 32;              // floats that may be read after a token's inputs, or after a band's scales
 
 enum class Code { plain, e4m3, int8, int4, e2m1 };  // in the order of native.py
 
@@ -30,7 +30,7 @@ struct Weights {
   bool has_groups_of(int64_t columns) const { return groups == 1 || block_columns % columns == 0; }
 };
 
-// Neighbouring rows of one matrix. All but the last of a run of bands have a multiple of 16.
+// Neighbouring rows of one matrix: a multiple of 16, unless they are the last of a half or of an order.
 struct Band {
   const uint8_t* values;
   int64_t rows;
@@ -98,7 +98,7 @@ class OnVectors : public Method {
 
   // How many of the remaining tokens the next tile takes.
   virtual int64_t tile_of(int64_t tokens) const { return min(tokens, TOKENS); }
-  // Adds steps `begin` to `end` of each row to `lanes`, which is [tokens, band.stride()] and holds nothing before step 0.
+  // Adds steps `begin` to `end` of each row to `lanes`, which is [tokens, band.stride()]. Step 0 overwrites it.
   virtual void add(const Band& band, const uint8_t* x, int64_t tokens, int64_t begin, int64_t end, Floats* lanes,
                    Prefetch& prefetch) const = 0;
 

@@ -47,7 +47,8 @@ class OnTiles : public Method {
           const int64_t first = token + tile / 2 * SIDE, at = row + tile % 2 * SIDE;
           if (first >= tokens || at >= band.rows) continue;
           transpose(done[tile]);
-          for (int64_t i = 0; i < min(SIDE, tokens - first); ++i) store(sums + (first + i) * band.stride() + at, done[tile][i]);
+          for (int64_t i = 0; i < min(SIDE, tokens - first); ++i)
+            store(sums + (first + i) * band.stride() + at, done[tile][i]);
         }
       }
     }

@@ -4,7 +4,8 @@
 //
 // A code under a mask is also a subnormal float of its value times 2 ** -149. AMD's and Arm's CPUs multiply those at
 // full speed, which leaves one instruction beside each multiplication. Intel's take a hundred cycles, so they convert.
-// No input or code is rounded either way. Inputs from 2 ** 38 on overflow as subnormals' partners, to infinity.
+// No input or code is rounded either way. But to meet subnormals an input is multiplied by 2 ** 90, so from 2 ** 38 on
+// it gives a result that is not finite.
 #include "matmul/native.h"
 
 namespace native {
@@ -73,7 +74,9 @@ struct Piece {
   int32_t groups[2];  // of each half's first column
 };
 
-bool has_runs_of(const Weights& weights, int64_t size) { return weights.row_bytes % size == 0 && weights.has_groups_of(size); }
+bool has_runs_of(const Weights& weights, int64_t size) {
+  return weights.row_bytes % size == 0 && weights.has_groups_of(size);
+}
 
 template <Code CODE, bool SUBNORMAL> class OnCodes : public OnVectors {
   using Format = Codes<CODE, SUBNORMAL>;
@@ -99,7 +102,7 @@ template <Code CODE, bool SUBNORMAL> class OnCodes : public OnVectors {
     }
   }
 
-  int64_t bytes(int64_t tokens) const override { return tokens * pieces_.size() * HALVES * run(size_) * sizeof(Floats); }
+  int64_t bytes(int64_t tokens) const override { return tokens * steps_ * HALVES * run(size_) * sizeof(Floats); }
 
   // A tile's tokens are [pieces, halves, run, tokens] vectors. A run begins with what its zero point multiplies.
   void prepare(const float* x, int64_t token, int64_t tokens, uint8_t* prepared) const override {
@@ -151,19 +154,20 @@ template <Code CODE, bool SUBNORMAL> class OnCodes : public OnVectors {
   template <int COUNT = TOKENS, class... Arguments> void add_tiles(int64_t count, Arguments&&... arguments) const {
     if constexpr (COUNT > 1) {
       if (count < COUNT) return add_tiles<COUNT / 2>(count, arguments...);
-    } else if (size_ == LONGEST) {
-      return add_chunk<1, true>(arguments...);
+    } else {
+      if (size_ == LONGEST) return add_chunk<1, LONGEST>(arguments...);
+      if (size_ == VECTOR_BYTES) return add_chunk<1, VECTOR_BYTES>(arguments...);
     }
-    add_chunk<COUNT, false>(arguments...);
+    add_chunk<COUNT, 0>(arguments...);
   }
 
-  // Adds pieces `begin` to `end` of each row, for COUNT tokens. LONG pieces are unrolled.
-  template <int COUNT, bool LONG>
+  // Adds pieces `begin` to `end` of each row, for COUNT tokens. A piece is unrolled if its SIZE is given.
+  template <int COUNT, int SIZE>
   __attribute__((noinline)) void add_chunk(const Band& band, const Floats* x, int64_t begin, int64_t end, Floats* lanes,
                                            Prefetch& prefetch) const {
     // It takes six to eight sums to keep the multipliers busy, so few tokens take both halves at once, or more rows.
     constexpr int BOTH = COUNT <= 2 && CODE == Code::int4 ? 2 : 1, ROWS = COUNT * BOTH > 2 ? 2 : 5 - BOTH;
-    const int64_t size = LONG ? LONGEST : size_, stride = run(size) * COUNT;
+    const int64_t size = SIZE ? SIZE : size_, stride = run(size) * COUNT;
     const int64_t apart = ceil_div(band.rows, ROWS), groups = weights_.groups, width = band.stride();
     Prefetch ahead = prefetch;
     for (int64_t first = 0; first < apart; ++first) {
@@ -182,12 +186,14 @@ template <Code CODE, bool SUBNORMAL> class OnCodes : public OnVectors {
                 const float* own = opaque(numbers + first * groups + piece->groups[half + h]);
                 UNROLL for (int r = 0; r < ROWS; ++r, own = opaque(own + apart * groups)) {
                   const Floats number = by_lane(own, piece->lane_groups[half + h]);
-                  UNROLL for (int t = 0; t < COUNT; ++t) visit(sums[h][r][t], number, r, t);
+                  UNROLL for (int t = 0; t < COUNT; ++t) visit(sums[h][r][t], number, h, r, t);
                 }
               }
             };
-            if (!LONG && is_mixed_) visit_all([](const float* own, const Ints& lanes) { return permute(load(own), lanes); });
-            else visit_all([](const float* own, const Ints&) { return splat(*own); });
+            if (SIZE != LONGEST && is_mixed_)
+              visit_all([](const float* own, Ints which) { return permute(load(own), which); });
+            else
+              visit_all([](const float* own, Ints) { return splat(*own); });
           };
 
           auto add_vector = [&](int64_t at, bool begins_line) INLINED {
@@ -213,20 +219,23 @@ template <Code CODE, bool SUBNORMAL> class OnCodes : public OnVectors {
             UNROLL for (int i = 0; i < ROWS * COUNT; ++i)
               sums[h][i / COUNT][i % COUNT] = Format::MIDDLE ? inputs[h * stride + i % COUNT] : Floats{};
           }
-          if (Format::MIDDLE && band.zeros) with_each(band.zeros, [](Floats& sum, Floats zero, int, int) { sum *= zero; });
+          if (Format::MIDDLE && band.zeros)
+            with_each(band.zeros, [](Floats& sum, Floats zero, int, int, int) { sum *= zero; });
           inputs += COUNT;
           const int64_t start = piece->byte;
-          if constexpr (LONG) {
-            UNROLL for (int at = 0; at < LONGEST; at += VECTOR_BYTES) add_vector(start + at, at % 64 == 0);
+          if constexpr (SIZE > 0) {
+            UNROLL for (int at = 0; at < SIZE; at += VECTOR_BYTES) add_vector(start + at, at % 64 == 0);
           } else {
             int64_t at = start;
             do add_vector(at, true);
             while ((at += VECTOR_BYTES) < start + size);
           }
           inputs += (BOTH - 1) * stride;
-          with_each(band.scales, [&](Floats sum, Floats scale, int r, int t) {
-            Floats& total = lanes[t * width + first + r * apart];
-            total = fma(sum, scale, total);
+          Floats totals[ROWS][COUNT];
+          with_each(band.scales, [&](Floats sum, Floats scale, int h, int r, int t) {
+            Floats& kept = lanes[t * width + first + r * apart];
+            totals[r][t] = fma(sum, scale, h ? totals[r][t] : kept);
+            if (h == BOTH - 1) kept = totals[r][t];
           });
         }
       }

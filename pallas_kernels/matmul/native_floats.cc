@@ -57,7 +57,8 @@ template <int RUN = LANES / 2> INLINE Floats fold(const Floats* vectors) {
   return halved[0];
 }
 
-// Adds steps `begin` to `end` of each row, for COUNT tokens. `x` is [steps, COUNT, VECTORS] and `lanes` [COUNT, stride].
+// Adds steps `begin` to `end` of each row, for COUNT tokens. `x` is [steps, COUNT, VECTORS].
+// A lone tile is the first to read its rows, and prefetches them.
 template <class Reader, int COUNT, bool IS_LONE>
 __attribute__((noinline)) void add_chunk(const Weights& weights, const Band& band, const typename Reader::Vector* x,
                                          int64_t begin, int64_t end, Floats* lanes, Prefetch& prefetch) {
@@ -74,7 +75,8 @@ __attribute__((noinline)) void add_chunk(const Weights& weights, const Band& ban
     }
     for (int64_t step = begin; step < end; ++step) {
       if (!IS_LONE) ahead.turn();
-      UNROLL for (int r = 0; r < ROWS * IS_LONE; ++r) __builtin_prefetch(rows[r].values + step * STEP + LEAD / sizeof *rows[r].values);
+      UNROLL for (int r = 0; r < ROWS * IS_LONE; ++r)
+        __builtin_prefetch(reinterpret_cast<const char*>(rows[r].values + step * STEP) + LEAD);
       typename Reader::Vector w[ROWS][VECTORS];
       UNROLL for (int r = 0; r < ROWS; ++r) rows[r].read(step, w[r]);
       UNROLL for (int v = 0; v < VECTORS; ++v) {
@@ -92,8 +94,9 @@ __attribute__((noinline)) void add_chunk(const Weights& weights, const Band& ban
 }
 
 template <class Reader, int COUNT = TOKENS> auto chunk_adder(int64_t tokens) -> decltype(&add_chunk<Reader, 1, true>) {
-  if constexpr (COUNT > 1) return tokens < COUNT ? chunk_adder<Reader, COUNT - 1>(tokens) : add_chunk<Reader, COUNT, true>;
-  return add_chunk<Reader, 1, true>;
+  if constexpr (COUNT > 1)
+    if (tokens < COUNT) return chunk_adder<Reader, COUNT - 1>(tokens);
+  return add_chunk<Reader, COUNT, true>;
 }
 
 // Multiplies weights as they are read. Their rows must be whole steps.
@@ -109,13 +112,14 @@ template <class Reader> class Direct : public OnVectors {
   void prepare(const float* x, int64_t token, int64_t tokens, uint8_t* prepared) const override {
     const int64_t first = token / TOKENS * TOKENS, count = min(TOKENS, tokens - first);
     Vector* to = reinterpret_cast<Vector*>(prepared + bytes(first)) + (token - first) * VECTORS;
-    for (int64_t step = 0, steps = steps_; step < steps; ++step) Reader::arrange(x + step * STEP, to + step * count * VECTORS);
+    for (int64_t step = 0, steps = steps_; step < steps; ++step)
+      Reader::arrange(x + step * STEP, to + step * count * VECTORS);
   }
 
  private:
   void add(const Band& band, const uint8_t* x, int64_t tokens, int64_t begin, int64_t end, Floats* lanes,
            Prefetch& prefetch) const override {
-    const auto adder = prefetch.step && tokens == TOKENS ? add_chunk<Reader, TOKENS, false> : chunk_adder<Reader>(tokens);
+    auto adder = prefetch.step && tokens == TOKENS ? add_chunk<Reader, TOKENS, false> : chunk_adder<Reader>(tokens);
     adder(weights_, band, reinterpret_cast<const Vector*>(x), begin, end, lanes, prefetch);
   }
 };
@@ -133,7 +137,8 @@ class Widened : public Direct<Plain<float>> {
       widen(band, row, rows + row * width);
       std::memset(rows + row * width + inputs, 0, (width - inputs) * sizeof(float));
     }
-    Direct::multiply({reinterpret_cast<uint8_t*>(rows), band.rows, nullptr, nullptr, band.next}, prepared, tokens, sums);
+    const Band wide{reinterpret_cast<uint8_t*>(rows), band.rows, nullptr, nullptr, band.next};
+    Direct::multiply(wide, prepared, tokens, sums);
   }
 
  private:
@@ -161,7 +166,8 @@ class Widened : public Direct<Plain<float>> {
     const float middle = code == Code::int8 ? 128 : code == Code::int4 ? 8 : 0;
     for (int64_t first = 0, group = row * stored_.groups; first < inputs; first += stored_.block_columns, ++group) {
       const float scale = band.scales[group], zero = band.zeros ? band.zeros[group] : middle;
-      for (int64_t at = first; at < min(first + stored_.block_columns, inputs); ++at) out[at] = (out[at] - zero) * scale;
+      for (int64_t at = first; at < min(first + stored_.block_columns, inputs); ++at)
+        out[at] = (out[at] - zero) * scale;
     }
   }
 
@@ -181,8 +187,9 @@ void OnVectors::multiply(const Band& band, const uint8_t* prepared, int64_t toke
     count = tile_of(tokens - first);
     const int64_t size = bytes(count), chunk = tokens > TOKENS ? ceil_div(steps_, ceil_div(size, CHUNK)) : steps_;
     Prefetch next_tile(prepared + size, size, turns);
+    Prefetch& prefetch = first / TOKENS + last < tiles ? next_tile : next_band;
     for (int64_t step = 0; step < steps_; step += chunk)
-      add(band, prepared, count, step, min(step + chunk, steps_), lanes, first / TOKENS + last < tiles ? next_tile : next_band);
+      add(band, prepared, count, step, min(step + chunk, steps_), lanes, prefetch);
     prepared += size;
     const Floats unit = splat(unit_);
     for (int64_t token = 0, rows = band.rows; token < count; ++token, sums += stride) {

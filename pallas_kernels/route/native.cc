@@ -20,7 +20,10 @@ KERNEL(route) {
     Floats tops = load(odds), sums{};
     for (int64_t at = 0; at < padded; at += LANES) tops = max(tops, load(odds + at));
     const float top = largest(tops);
-    for (int64_t at = 0; at < padded; at += LANES) store(odds + at, exp(load(odds + at) - top)), sums += load(odds + at);
+    for (int64_t at = 0; at < padded; at += LANES) {
+      const Floats each = exp(load(odds + at) - top);
+      store(odds + at, each), sums += each;
+    }
 
     // An insertion sort of the best so far. A NaN displaces nothing, so the choices are all different even then.
     for (int64_t expert = 0; expert < count; ++expert) {

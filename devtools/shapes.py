@@ -85,3 +85,9 @@ DRAFT_MODELS = {
         },
     },
 }
+
+
+def draft_options(name, folder, drafts=3):
+    """For an engine with one of those, whose config is written into `folder`."""
+    (folder / "config.json").write_text(json.dumps(DRAFT_MODELS[name]))
+    return {"speculative_config": {"model": str(folder), "num_speculative_tokens": drafts}}

@@ -136,7 +136,7 @@ class Costs:
         return [self._place[id(leaf)] for leaf in jax.tree.leaves(module)]
 
     def _weight(self, instruction):
-        found = re.fullmatch(r"(?:arguments|args)\[[01]\]\[(\d+)\]", instruction.argument)
+        found = re.fullmatch(r"(?:(?:arguments|args)\[[01]\]|weights)\[(\d+)\]", instruction.argument)
         return int(found[1]) if found else None
 
     def _most_needed(self, at):

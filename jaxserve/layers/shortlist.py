@@ -72,8 +72,8 @@ def plain_weight(head: Embedding | Head) -> Weight:
 
 
 def logits_of_rows(table: jax.Array, rows: jax.Array, hidden: jax.Array) -> jax.Array:
-    """Of [S, C] rows of a [V, D] table, which are 0 for a row outside it."""
-    chosen = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    """Of [S, C] rows of a [V, D] table."""
+    chosen = table.at[rows].get(mode="clip", wrap_negative_indices=False)
     return (chosen.astype(jnp.float32) * hidden[:, None].astype(jnp.float32)).sum(axis=2)
 
 

@@ -14,7 +14,7 @@ from devtools.seeded import WITH_TOWERS, make_checkpoint, picture
 from devtools.server import SMALL
 from jaxserve import LLM, RequestError, SamplingParams, StartupError
 from jaxserve.commands.convert import convert
-from jaxserve.models.qwen3_5 import Qwen35
+from jaxserve.models.qwen3_5 import DraftHead
 from jaxserve.runner.tower_pass import TowerPass
 from jaxserve.startup import start as startup
 from jaxserve.text.template import Chat
@@ -147,12 +147,12 @@ def test_text_is_as_it_is_without_the_tower_and_compiles_none_of_it(seeded):
 
 @pytest.mark.slow
 def test_drafts_after_an_image_change_nothing_and_are_made_at_its_positions(tmp_path, monkeypatch):
-    def draft(model, tokens, hidden, positions, images, *rest, real=Qwen35.draft):
+    def draft(head, model, tokens, hidden, positions, images, *rest, real=DraftHead.__call__):
         jax.debug.callback(lambda *first: seen.append(first), positions[0], images.shifts[0])
-        return real(model, tokens, hidden, positions, images, *rest)
+        return real(head, model, tokens, hidden, positions, images, *rest)
 
     seen, cases = [], image_cases(QWEN)
-    monkeypatch.setattr(Qwen35, "draft", draft)
+    monkeypatch.setattr(DraftHead, "__call__", draft)
     folder = make_checkpoint(QWEN, tmp_path, draft_head=True)
     llm = LLM(folder, speculative_config={"method": "mtp", "num_speculative_tokens": 2}, **QUICK)
     check_image_cases(llm, cases[:1], ignore_eos=True)

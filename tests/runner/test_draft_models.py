@@ -10,21 +10,31 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from devtools.seeded import make_checkpoint
+from devtools.seeded.adapters import make_adapter
 from devtools.seeded.drafts import SPECS, TAPS, make_draft
 from devtools.server import SMALL
-from jaxserve import LLM, StartupError
+from devtools.shapes import DRAFT_MODELS, LLAMA_8B
+from jaxserve import LLM, SamplingParams, StartupError
+from jaxserve.commands.cli import main
 from jaxserve.config import EngineConfig
 from jaxserve.engine.request import Request, Sampling
+from jaxserve.layers import shortlist
+from jaxserve.lora.request import LoRARequest
 from jaxserve.startup.draft_model import with_draft_tensors
 from jaxserve.startup.resolve import describe_model
 from jaxserve.weights.files import open_tensors
 from jaxserve.weights.hub import find_checkpoint
 from jaxserve.weights.loading import check_layout
+from jaxserve.weights.naming import weights_of
+from jaxserve.weights.weight import value
+from tests.startup.test_cache_dtype import with_scales
 from tests.support.engines import run, tightened
-from tests.support.expected import TOLERANCE, check_cases, golden_cases
+from tests.support.expected import TOLERANCE, golden_cases
+from tests.support.images import check_image_cases, image_cases
 
 ONE_SIZE = SMALL | {"max_num_batched_tokens": 16, "max_model_len": 256}
-IN_CI = [("gemma4_e2b_assistant", 1), ("gemma4_unified_assistant", 2), ("llama_eagle3", 1), ("gemma4_e2b_eagle3", 1)]
+IN_CI = ("gemma4_e2b_assistant", 1), ("llama_eagle3", 1)
+SHORTLISTED = "gemma4_unified_assistant", "llama_eagle3"  # as if their vocabularies were large
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +47,10 @@ def drafting(seeded, draft):
     @functools.cache
     def start(name, **options):
         given = {"model": str(draft(name)), "num_speculative_tokens": 3}
-        return LLM(seeded(SPECS[name].target), speculative_config=given, **ONE_SIZE | options)
+        with pytest.MonkeyPatch.context() as patch:
+            if name in SHORTLISTED:
+                patch.setattr(shortlist, "_SMALLEST_VOCABULARY", 0)
+            return LLM(seeded(SPECS[name].target), speculative_config=given, **ONE_SIZE | options)
 
     return start
 
@@ -108,7 +121,7 @@ def check_drafts(engine, name, *, interrupt=False):
     ],
 )
 def test_drafts_are_the_publishers_through_chunks_hits_and_preemption(drafting, name, devices):
-    started = drafting(name, **{"tensor_parallel_size": devices} if devices > 1 else {})._local.engine
+    started = drafting(name, tensor_parallel_size=devices)._local.engine
     engine = tightened(started, chunk=16)
     check_drafts(engine, name)
     assert check_drafts(engine, name, interrupt=True)[-1].cached_tokens == 96
@@ -123,22 +136,78 @@ def test_so_are_they_on_the_gpus_kernels(drafting, name):
 
 
 def test_a_draft_model_sleeps_wakes_and_is_updated_with_its_target(drafting, draft):
-    llm = drafting("llama_eagle3")
+    llm = drafting("llama_eagle3", tensor_parallel_size=1)
     for level in (1, 2):
         llm.sleep(level)
         llm.wake_up()
         check_drafts(tightened(llm._local.engine, chunk=16), "llama_eagle3")
-    stored = load_file(draft("llama_eagle3") / "model.safetensors")["fc.weight"]
-    llm.update_weights({"draft_model.fc.weight": -stored})
-    check_cases(llm, golden_cases("llama")[:1], ignore_eos=True)
-    with pytest.raises(AssertionError, match=r"proposals\.seen|Differing"):
-        check_drafts(tightened(llm._local.engine, chunk=16), "llama_eagle3")
-    llm.update_weights({"draft_model.fc.weight": stored})
+    head, copy = load_file(draft("llama_eagle3") / "model.safetensors")["lm_head.weight"], []
+    for given in (head + head, head):
+        llm.update_weights({"draft_model.lm_head.weight": given})
+        copy.append(np.array(value(llm._local.engine.runner._model.draft_model.shortlist.scales), np.float32))
+    assert copy[0].any()
+    np.testing.assert_array_equal(copy[0], 2 * copy[1])
     check_drafts(tightened(llm._local.engine, chunk=16), "llama_eagle3")
 
 
-def described(target, folder, **given):
-    config, checkpoint = EngineConfig(speculative_config={"model": str(folder)} | given), find_checkpoint(str(target))
+@pytest.mark.heavy
+def test_an_assistant_drafts_after_images_for_a_converted_model(draft, seeded, tmp_path):
+    assert main(["convert", str(seeded("gemma4_unified_images")), str(tmp_path / "converted")]) == 0
+    given = {"model": str(draft("gemma4_unified_assistant")), "method": "mtp", "num_speculative_tokens": 8}
+    llm = LLM(tmp_path / "converted", speculative_config=given, **ONE_SIZE | {"max_model_len": 1024})
+    check_image_cases(llm, image_cases("gemma4_unified_images"), ignore_eos=True)
+    assert llm._local.engine.stats().draft_tokens > 0
+
+
+@pytest.mark.heavy
+def test_eagle3_changes_no_token_of_a_quantised_and_adapted_model(draft, seeded, tmp_path):
+    options = ONE_SIZE | {"enable_lora": True, "quantization": "fp8", "kv_cache_dtype": "fp8"}
+    adapter = LoRARequest("all", 1, make_adapter("llama", "all", tmp_path))
+    prompts = [{"prompt_token_ids": case["prompt_token_ids"]} for case in golden_cases("llama")]
+    params, replies = SamplingParams(max_tokens=12, seed=1, ignore_eos=True), []
+    for given in ({}, {"model": str(draft("llama_eagle3")), "method": "eagle3"}):
+        llm = LLM(seeded("llama"), speculative_config=given, **options)
+        results = llm.generate(prompts, params, use_tqdm=False, lora_request=[adapter, None] * 2)
+        replies.append([result.outputs[0].token_ids for result in results])
+    assert replies[0] == replies[1]
+    assert llm._local.engine.stats().draft_tokens > 0
+
+
+def test_an_assistant_reads_an_fp8_cache_with_its_writers_scales(draft, tmp_path):
+    target = with_scales(make_checkpoint("gemma4_e2b", tmp_path), lambda layer, _: np.array(1 + layer, np.float32))
+    model = described(target, draft("gemma4_e2b_assistant"), kv_cache_dtype="fp8")
+    names = {id(weight): sources[0].name for weight, sources in weights_of(model)}
+    scales = [names[id(layer.self_attn.v_scale)] for layer in model.draft_model.model.layers]
+    assert scales == [f"model.language_model.layers.{at}.self_attn.v_scale" for at in (1, 2)]
+
+
+def test_plan_counts_its_weights_its_cache_and_the_copy_of_its_head(tmp_path, capsys):
+    draft, plans = DRAFT_MODELS["RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3"], []
+    for name, config in {"target": LLAMA_8B, "draft": draft}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    for flags in ([], ["--spec-model", str(tmp_path / "draft")]):
+        assert main(["plan", str(tmp_path / "target"), "--gpu", "h100", "--json", *flags]) == 0
+        plans.append(json.loads(capsys.readouterr().out))
+    layer, head = 4096 * (3 * 4096 + 2 * 6144 + 4096 + 3 * 14336), 32000 * 4096
+    added = plans[1]["weight_bytes"] - plans[0]["weight_bytes"]
+    assert added == pytest.approx(2 * (layer + head) + head * (1 / 2 + 2 / 128), rel=1e-3)
+    assert [plan["pool_bytes"]["full_attention"] // plan["cache_tokens"] // 4096 for plan in plans] == [32, 33]
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_each_layout_has_a_place_for_every_tensor(seeded, draft, name):
+    model = described(seeded(SPECS[name].target), draft(name))
+    wanted = {source.name for _, sources in weights_of(model) for source in sources}
+    stored = {
+        f"draft_model.{each}".replace("midlayer", "layers.0") for each in load_file(draft(name) / "model.safetensors")
+    }
+    assert stored - wanted <= {"draft_model.t2d"}
+
+
+def described(target, folder, method=None, **options):
+    config = EngineConfig(speculative_config={"model": str(folder), "method": method}, **options)
+    checkpoint = find_checkpoint(str(target))
     files = with_draft_tensors(config, open_tensors(checkpoint))
     model = describe_model(config, checkpoint.model_config({}), files)
     check_layout(model, files.layout)
@@ -159,10 +228,10 @@ def test_a_copy_of_the_targets_embedding_is_not_loaded(seeded, tmp_path):
 
 
 def test_the_usual_taps_and_both_ways_to_name_them(edited, tmp_path):
-    target = json.loads((edited("qwen3") / "config.json").read_text()) | {"num_hidden_layers": 36, "layer_types": None}
-    for taps in (None, [1, 17, 32], [2, 18, 33]):
+    target = json.loads((edited("qwen3") / "config.json").read_text()) | {"num_hidden_layers": 12, "layer_types": None}
+    for taps in (None, [1, 5, 8], [2, 6, 9]):
         folder = make_draft("gemma4_e2b_eagle3", tmp_path / "draft", eagle_config={TAPS: taps})
-        assert describe_model(EngineConfig(speculative_config={"model": str(folder)}), target).taps == (2, 18, 33)
+        assert describe_model(EngineConfig(speculative_config={"model": str(folder)}), target).taps == (2, 6, 9)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The GPU path from start to finish, on XLA's real runtime and a driver that computes nothing."""
 
+import copy
 import json
 import os
 import shlex
@@ -12,6 +13,7 @@ from devtools import null_driver
 from devtools.gpu_programs import MTP, SETUPS
 from devtools.null_driver.steps import GREEDY, SAMPLED, count_steps
 from devtools.seeded.adapters import make_adapter
+from devtools.seeded.drafts import SPECS as DRAFTS
 from devtools.server import running_server
 from devtools.shapes import weightless_checkpoint
 from jaxserve.config.gpus import GPUS
@@ -219,6 +221,23 @@ def test_a_steady_step_with_adapters_is_one_replay(driver, seeded, tmp_path, nam
     assert 0 < launches == step["uploads"] <= cards
     assert (step["node updates"], step["graphs recorded"], step["graph launches"]) == (collectives * launches, 0, cards)
     assert step["loose kernels"] <= 4 * launches
+
+
+@heavy
+@pytest.mark.parametrize("name", ["gemma4_e2b_assistant", "gemma4_e2b_eagle3"])
+def test_a_steady_step_with_a_draft_model_is_one_replay(driver, edited, tmp_path, name):
+    """The vocabulary and the clusters have their real sizes, at which XLA might search them in another way."""
+    model, vocab = edited("gemma4_e2b"), {"vocab_size": 262144}
+    target, draft = json.loads((model / "config.json").read_text()), copy.deepcopy(DRAFTS[name].config)
+    target["text_config"] |= vocab | {"vocab_size_per_layer_input": 262144}
+    draft.get("text_config", draft).update(vocab)
+    draft |= {"draft_vocab_size": 32000, "num_centroids": 2048, "centroid_intermediate_top_k": 32}
+    for folder, config in ((model, target), (tmp_path, draft)):
+        (folder / "config.json").write_text(json.dumps(config))
+    options = {"speculative_config": {"model": str(tmp_path)}, "max_model_len": 256, "max_num_seqs": 4}
+    (step,) = count_steps(model, null_driver.environment(driver, "h100", 1, busy_us=500), options, [(2, GREEDY)])
+    assert (step["node updates"], step["graphs recorded"], step["graph launches"]) == (0, 0, 1)
+    assert step["loose kernels"] <= 4 * step["downloads"]
 
 
 @slow

@@ -37,8 +37,11 @@ class Clusters(nnx.Module):
         tokens = value(self.token_ordering).reshape(self.count, -1)[best].reshape(len(final), -1)
         if tokens.size > head.vocab.count:  # For many requests, it is less to read the whole table once.
             return Candidates(jnp.take_along_axis(head.logits(final, step.split, step.backend), tokens, 1), tokens)
-        logits = logits_of_rows(value(head.weight), tokens - step.split.first(head.vocab), final)
-        return Candidates(step.split.sum(logits) if step.split.cuts(head.vocab) else logits, tokens)
+        table, rows = value(head.weight), tokens - step.split.first(head.vocab)
+        logits = logits_of_rows(table, rows, final)
+        if step.split.cuts(head.vocab):
+            logits = step.split.sum(jnp.where((rows >= 0) & (rows < len(table)), logits, 0))
+        return Candidates(logits, tokens)
 
 
 class Assistant(SeparateDraft):

@@ -18,7 +18,7 @@ from jaxserve.models.hf_config import HFConfig
 from jaxserve.models.vision.base import Tower
 from jaxserve.weights.packing import Unused
 from jaxserve.weights.split import WHOLE
-from jaxserve.weights.weight import Weight
+from jaxserve.weights.weight import Weight, part_bytes
 from jaxserve.weights.with_draft import DRAFT
 from pallas_kernels.backend import Backend
 
@@ -153,6 +153,10 @@ class DraftModel(nnx.Module):
 
     def head(self, target: CausalLM) -> Embedding | Head:
         return target.head
+
+    def head_bytes(self, target: CausalLM) -> int:
+        """What a device reads to choose one draft."""
+        return part_bytes(self.shortlist or self.head(target), target.split)
 
     def add_shortlist(self, target: CausalLM) -> None:
         """Once it is known how the head is stored and divided."""

@@ -52,7 +52,7 @@ def step_costs(model: CausalLM, device: Device, state_bytes: int, key_bytes: dic
     if (draft := model.draft_model) is None:
         return costs
     layers = len(draft.cache_of_layer) + 2  # Its two ends launch as much as a layer each.
-    one = of_pass(draft, part_bytes(draft.shortlist or draft.head(model), split), layers)
+    one = of_pass(draft, draft.head_bytes(model), layers)
     return dataclasses.replace(costs, draft=one.seconds(1, 0, 0) / costs.seconds(1, 0, 0))
 
 

@@ -153,7 +153,12 @@ def test_a_draft_model_sleeps_wakes_and_is_updated_with_its_target(drafting, dra
 @pytest.mark.heavy
 def test_an_assistant_drafts_after_images_for_a_converted_model(draft, seeded, tmp_path):
     assert main(["convert", str(seeded("gemma4_unified_images")), str(tmp_path / "converted")]) == 0
-    given = {"model": str(draft("gemma4_unified_assistant")), "method": "mtp", "num_speculative_tokens": 8}
+    given = {
+        "model": str(draft("gemma4_unified_assistant")),
+        "method": "mtp",
+        "num_speculative_tokens": 8,
+        "adaptive": False,
+    }
     llm = LLM(tmp_path / "converted", speculative_config=given, **ONE_SIZE | {"max_model_len": 1024})
     check_image_cases(llm, image_cases("gemma4_unified_images"), ignore_eos=True)
     assert llm._local.engine.stats().draft_tokens > 0
@@ -165,7 +170,7 @@ def test_eagle3_changes_no_token_of_a_quantised_and_adapted_model(draft, seeded,
     adapter = LoRARequest("all", 1, make_adapter("llama", "all", tmp_path))
     prompts = [{"prompt_token_ids": case["prompt_token_ids"]} for case in golden_cases("llama")]
     params, replies = SamplingParams(max_tokens=12, seed=1, ignore_eos=True), []
-    for given in ({}, {"model": str(draft("llama_eagle3")), "method": "eagle3"}):
+    for given in ({}, {"model": str(draft("llama_eagle3")), "method": "eagle3", "adaptive": False}):
         llm = LLM(seeded("llama"), speculative_config=given, **options)
         results = llm.generate(prompts, params, use_tqdm=False, lora_request=[adapter, None] * 2)
         replies.append([result.outputs[0].token_ids for result in results])

@@ -234,7 +234,11 @@ def test_a_steady_step_with_a_draft_model_is_one_replay(driver, edited, tmp_path
     draft |= {"draft_vocab_size": 32000, "num_centroids": 2048, "centroid_intermediate_top_k": 32}
     for folder, config in ((model, target), (tmp_path, draft)):
         (folder / "config.json").write_text(json.dumps(config))
-    options = {"speculative_config": {"model": str(tmp_path)}, "max_model_len": 256, "max_num_seqs": 4}
+    options = {
+        "speculative_config": {"model": str(tmp_path), "adaptive": False},
+        "max_model_len": 256,
+        "max_num_seqs": 4,
+    }
     (step,) = count_steps(model, null_driver.environment(driver, "h100", 1, busy_us=500), options, [(2, GREEDY)])
     assert (step["node updates"], step["graphs recorded"], step["graph launches"]) == (0, 0, 1)
     assert step["loose kernels"] <= 4 * step["downloads"]

@@ -99,6 +99,10 @@ class Assistant(SeparateDraft):
     def head(self, target: CausalLM) -> Embedding | Head:
         return self.model.embed_tokens
 
+    def head_bytes(self, target: CausalLM) -> int:
+        whole, clusters = super().head_bytes(target), self.masked_embedding
+        return whole * clusters.kept // clusters.count if clusters else whole
+
     def add_shortlist(self, target: CausalLM) -> None:
         if self.masked_embedding is None:
             super().add_shortlist(target)

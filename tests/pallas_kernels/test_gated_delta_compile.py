@@ -113,4 +113,4 @@ def test_no_pool_is_copied_and_a_layer_adds_only_its_kernels(tokens, drafts, lon
         assert memory.temp_size_in_bytes < 64 << 20
         return len(re.findall(r" (?:fusion|copy)\(", compiled.as_text().split("ENTRY")[1]))
 
-    assert fusions(3) - fusions(2) == ((longest or tokens) > 16)
+    assert fusions(4) - fusions(3) == ((longest or tokens) > 16)  # Under five launches, XLA records no graph.

@@ -24,7 +24,7 @@ from devtools.step_costs import MOST_LAUNCHES, MOST_TRAFFIC, OUTSIDE, Costs, kin
 from jaxserve.errors import StartupError
 
 GREEDY = "forward", "head", "choose"
-ON_REQUEST = "forbid", "adjust", "keep_few", "keep_top_k", "keep_top_p", "add_noise", "score"
+ON_REQUEST = "forbid", "adjust", "survey", "keep_top_k", "keep_top_p", "draw", "score"
 CARD = H100.backend.multiprocessors
 
 

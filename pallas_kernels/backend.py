@@ -30,6 +30,7 @@ OPERATIONS = {
     "linear": Operation("matmul", has_native=True),
     "norm": Operation("norm", has_native=True),
     "lora": Operation("lora"),
+    "draw": Operation("draw"),
 }
 
 

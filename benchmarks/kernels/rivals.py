@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.kernels.timing import Problem, Program, cold, within
+from pallas_kernels.paged_attention.check import AttentionCall
 from pallas_kernels.sample import row_error
 
 
 def rivals_of(problem: Problem, *, is_rehearsal: bool) -> dict[str, Callable[[], Program]]:
     call, counts = problem.call, problem.step.sequences()[0]
-    if call.operation == "attention" and not (call.two_way or call.cache) and (len(counts) == 1 or counts.max() == 1):
+    if type(call) is AttentionCall and not (call.two_way or call.cache) and (len(counts) == 1 or counts.max() == 1):
         # A rehearsal has no cuDNN, so JAX's other implementation of the same call stands in.
         library, name = ("xla", "stand-in for cuDNN") if is_rehearsal else ("cudnn", "cuDNN")
         return {name: lambda: _unpaged(problem, library)}

@@ -36,6 +36,7 @@ from jaxserve.runner.shapes import (
 from jaxserve.runner.state import DeviceState, remember
 from jaxserve.runner.tower_pass import TowerPass
 from jaxserve.runner.upload import ROW_WIDTH, RowTable
+from pallas_kernels.draw import Cut
 
 
 class Catalog:
@@ -80,7 +81,7 @@ class Catalog:
         return [*passes, *joined, *others, *self.adapters.programs]
 
     def trace_model(self) -> None:
-        """Traces all that reads weights, at the smallest and the largest size: between them they call every kernel."""
+        """Traces the draw, and all that reads weights at the smallest and the largest size. They call every kernel."""
         tower = self.tower.programs if self.tower else []
         smallest = 0 if self._is_native else 1  # Those kernels take every size alike.
         for program in (*self.forward.programs, self.propose, *tower):
@@ -88,6 +89,8 @@ class Catalog:
                 program.trace(size)
         for size in {self.row_ladder.sizes[0], self.head.sizes[-1]}:
             self.head.trace(size)
+        if self.generates and not self._is_native:
+            self.draw.trace(self.row_ladder.sizes[0])
 
     def sampling_size(self, rows: int, *, has_drafts: bool) -> SamplingSize:
         return Narrow(rows) if self._capacity.drafts and not has_drafts else rows
@@ -108,23 +111,26 @@ class Catalog:
         """From the head to the tokens, for `size` rows."""
         raw, rows, positions = link(self.head, size)(weights, to_sample)
         logits = raw if masks.outside_grammar is None else link(self.forbid, size)(raw, masks.outside_grammar)
-        reported = logits
-        if stages.adjust or masks.forced is not None:
-            forced = np.full(len(raw), -1, np.int32) if masks.forced is None else masks.forced
-            logits = link(self.adjust, size)(logits, rows, state, forced)
+        reported, surveyed = logits, None
         if masks.banned is not None:
             logits = link(self.forbid, size)(logits, masks.banned)
-        if stages.keep_few:
-            logits = link(self.keep_few, size)(logits, rows)
-        if stages.keep_top_k:
-            logits = link(self.keep_top_k, size)(logits, rows)
-        if stages.keep_top_p:
-            logits = link(self.keep_top_p, size)(logits, rows)
+        is_masked = logits is not raw
+        if stages.adjust or masks.forced is not None:
+            forced = np.full(len(raw), -1, np.int32) if masks.forced is None else masks.forced
+            logits, surveyed = link(self.adjust, size)(logits, rows, state, forced)
+        if stages.draw:
+            surveyed = surveyed or link(self.survey, size)(logits)
+            if is_masked:
+                surveyed = surveyed._replace(is_finite=link(self.survey, size)(raw).is_finite)
+            if stages.keep_top_k:
+                logits = link(self.keep_top_k, size)(logits, rows)
+            if stages.keep_top_p:
+                logits = link(self.keep_top_p, size)(logits, rows)
+            state, (tokens, chosen, cut) = link(self.draw, size)(state, surveyed, logits, rows, positions)
+        else:
+            state, (tokens, chosen) = link(self.choose, size)(state, raw, logits, rows)
         if stages.score and self._scores_processed:
-            reported = link(self.sampled_from, size)(logits, rows)
-        if stages.add_noise:
-            logits = link(self.add_noise, size)(logits, rows, positions)
-        state, (tokens, chosen) = link(self.choose, size)(state, raw, logits, rows)
+            reported = link(self.sampled_from, size)(logits, rows, cut) if stages.draw else logits
         return state, Sampled(chosen, link(self.score, size)(reported, tokens) if stages.score else None)
 
     def draft(
@@ -180,12 +186,23 @@ class Catalog:
             """The stages take a row's entries to be as many as its upcoming tokens."""
             return state._replace(upcoming=state.upcoming[:, :1]) if isinstance(size, Narrow) else state
 
-        def adjust(logits: jax.Array, rows: RowTable, state: Any, forced: jax.Array, size: SamplingSize) -> jax.Array:
-            return sampling.adjust(logits, rows, narrowed(state, size), forced)
+        def adjust(logits: jax.Array, rows: RowTable, state: Any, forced: jax.Array, size: SamplingSize) -> Any:
+            adjusted = sampling.adjust(logits, rows, narrowed(state, size), forced)
+            return adjusted, sampling.survey(adjusted, logits)  # in the same pass
 
-        def choose(state: Any, *arguments: Any, size: SamplingSize) -> Any:
-            after, chosen = sampling.choose(narrowed(state, size), *arguments)
-            return after._replace(upcoming=jax.lax.dynamic_update_slice(state.upcoming, after.upcoming, (0, 0))), chosen
+        def ending(stage: Any, arguments: Any, **options: Any) -> Program:
+            def choose(state: Any, *given: Any, size: SamplingSize) -> Any:
+                after, chosen = stage(narrowed(state, size), *given, **options)
+                upcoming = jax.lax.dynamic_update_slice(state.upcoming, after.upcoming, (0, 0))
+                return after._replace(upcoming=upcoming), chosen
+
+            return Program(choose, by_rows, lambda n: (sampler, *arguments(n)), updates=True, sized=True)
+
+        def surveyed(n: SamplingSize) -> sampling.Survey:
+            return self.shapes.copied(jax.eval_shape(sampling.survey, logits(n)))
+
+        def cut(n: SamplingSize) -> Cut:
+            return Cut(array(entries(n), dtype=jnp.float32), ints(n))
 
         to_sample = SamplerInput(self._hidden(most_rows * width), rows(most_rows), ints(most_rows))
         # The stages do without these options, which would sum a vocabulary less exactly.
@@ -197,18 +214,16 @@ class Catalog:
         self.install = Program(sampling.install, (1,), lambda _: (sampler, *uploads), updates=True)
         self.forbid = Program(sampling.forbid, by_rows, lambda n: (logits(n), bits(n)))
         self.adjust = Program(adjust, by_rows, lambda n: (logits(n), rows(n), sampler, ints(n)), sized=True)
-        self.keep_few = Program(sampling.keep_few, by_rows, lambda n: (logits(n), rows(n)))
+        self.survey = Program(sampling.survey, by_rows, lambda n: (logits(n),))
         self.keep_top_k, self.keep_top_p = (
             Program(functools.partial(stage, bits_per_pass=bits_per_pass), by_rows, lambda n: (logits(n), rows(n)))
             for stage in (sampling.keep_top_k, sampling.keep_top_p)
         )
-        self.add_noise = Program(sampling.add_noise, by_rows, lambda n: (logits(n), rows(n), ints(n)))
-        self.choose = Program(
-            choose, by_rows, lambda n: (sampler, logits(n), logits(n), rows(n)), updates=True, sized=True
-        )
+        self.draw = ending(sampling.draw, lambda n: (surveyed(n), logits(n), rows(n), ints(n)), backend=device.backend)
+        self.choose = ending(sampling.choose, lambda n: (logits(n), logits(n), rows(n)))
         self._scores_processed = config.logprobs_mode.startswith("processed")
         self.sampled_from = Program(
-            sampling.sampled_from, by_rows * self._scores_processed, lambda n: (logits(n), rows(n))
+            sampling.sampled_from, by_rows * self._scores_processed, lambda n: (logits(n), rows(n), cut(n))
         )
         alternatives, normalise = min(config.max_logprobs, vocab), config.logprobs_mode.endswith("logprobs")
         score = functools.partial(sampling.score, alternatives=alternatives, normalise=normalise)

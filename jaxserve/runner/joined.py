@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jaxserve.runner.catalog import Catalog
 
 # A step takes the first of these that covers its requests. Each costs a compilation of the whole model at every size.
-_STAGES = Stages(), Stages(adjust=True, keep_few=True, add_noise=True), EVERY_STAGE
+_STAGES = Stages(), Stages(adjust=True, draw=True), EVERY_STAGE
 
 
 class Joined:

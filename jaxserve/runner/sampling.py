@@ -6,7 +6,7 @@ With drafts, a request has W rows in turn: each is for the token that would foll
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,29 +17,29 @@ from jaxserve.engine.guide import Constraint
 from jaxserve.engine.plan import ON_DEVICE, Capacity, Fault
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.upload import RowTable
+from pallas_kernels import draw as drawing
+from pallas_kernels.backend import Backend
 from pallas_kernels.cpu import row_argmax
+from pallas_kernels.draw import FEW, Cut, Rules, grouped, has_few, top_k
 
-FEW = 64
 _LARGEST_LOGIT = 1e30  # An extreme penalty must not overflow, even once divided by the lowest temperature.
-_GROUP = 128  # tokens, in the search for the likeliest
 
 
 class Stages(NamedTuple):
-    """Those that run between the head and the argmax, and the scoring after it."""
+    """Those that run after the head. With no `draw`, every row is greedy and `choose` takes the argmax."""
 
     adjust: bool = False
-    keep_few: bool = False
     keep_top_k: bool = False
     keep_top_p: bool = False
-    add_noise: bool = False
+    draw: bool = False
     score: bool = False
 
     @classmethod
     def asked_by(cls, settings: np.ndarray) -> "Stages":
         """From the SETTINGS records of the rows that sample."""
-        top_k, top_p = settings["top_k"], settings["top_p"]
-        few = has_few(top_k)
-        needs = settings["adjusts"], few, top_k[~few], top_p[~few] < 1, settings["temperature"], settings["scores"]
+        k, p = settings["top_k"], settings["top_p"]
+        few = has_few(k)
+        needs = settings["adjusts"], k[~few], p[~few] < 1, settings["temperature"], settings["scores"]
         return cls(*(bool(by_row.any()) for by_row in needs))
 
     def cover(self, others: "Stages") -> bool:
@@ -92,6 +92,13 @@ class SamplerState(NamedTuple):
         return cls(by_slot(capacity.drafts + 1), by_slot(), by_slot(vocab_size), by_slot(vocab_size, dtype=jnp.float32))
 
 
+class Survey(NamedTuple):
+    """What one pass finds in each group of tokens, as [S, G]. A draw then reads only the groups that it needs."""
+
+    peaks: jax.Array
+    is_finite: jax.Array
+
+
 def install(state: SamplerState, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> tuple[SamplerState, None]:
     return state._replace(seen=state.seen.at[slot].set(seen), bias=state.bias.at[slot].set(bias)), None
 
@@ -100,9 +107,15 @@ def forbid(logits: jax.Array, forbidden: jax.Array) -> jax.Array:
     return jnp.where(jnp.unpackbits(forbidden, axis=1, count=logits.shape[1], bitorder="little") != 0, -jnp.inf, logits)
 
 
+def survey(logits: jax.Array, raw: jax.Array | None = None) -> Survey:
+    """The peaks of `logits`, and whether the `raw` ones that they come from are finite."""
+    return Survey(grouped(logits).max(axis=2), jnp.isfinite(grouped(logits if raw is None else raw, 0)).all(axis=2))
+
+
 def adjust(logits: jax.Array, rows: RowTable, state: SamplerState, forced: jax.Array) -> jax.Array:
     """Biases and penalties. A row whose `forced` [S] is a token, not -1, gets that token regardless."""
-    slots, adjusts = rows.column("slot"), _per_row(rows, "adjusts") != 0
+    adjusts = _per_row(rows, "adjusts") != 0
+    slots = jnp.where(adjusts[:, 0], rows.column("slot"), 0)  # The other rows all read one slot, which stays in cache.
     seen, width = state.seen[slots], state.upcoming.shape[1]
     for draft in range(1, width):
         follows_it = (jnp.arange(len(slots)) % width >= draft)[:, None]
@@ -119,46 +132,38 @@ def adjust(logits: jax.Array, rows: RowTable, state: SamplerState, forced: jax.A
     return jnp.where(forced[:, None] >= 0, only_forced, logits)
 
 
-def keep_few(logits: jax.Array, rows: RowTable) -> jax.Array:
-    """The next two stages for a top_k of up to `FEW`, as models' defaults are. It finds their bounds with no search."""
-    k, (best, _) = _per_row(rows, "top_k"), _top_k(logits, min(FEW, logits.shape[1]))
-    last = jnp.clip(k, 1, best.shape[1]) - 1
-    kept = jnp.where(logits >= jnp.take_along_axis(best, last, axis=1), logits, -jnp.inf)
-
-    def bound(mass: jax.Array, wanted: jax.Array) -> jax.Array:
-        short = (jnp.cumsum(jnp.exp(_tempered(best, rows)), axis=1) < wanted).sum(axis=1, keepdims=True)
-        return _ordered(jnp.take_along_axis(best, jnp.minimum(short, last), axis=1))
-
-    return jnp.where(has_few(k), _nucleus(kept, rows, bound), logits)
-
-
 def keep_top_k(logits: jax.Array, rows: RowTable, bits_per_pass: int) -> jax.Array:
-    """Keeps the k highest, and ties with the k-th. Temperature and min_p keep the order, so they may follow."""
+    """Keeps the k highest, and ties with the k-th. Temperature and min_p keep the order, so they may follow.
+
+    This stage and the next leave a top_k of up to `FEW`, as models' defaults are, to `draw`, which needs no search.
+    """
     keys, k = _ordered(logits), _per_row(rows, "top_k")
     threshold = _threshold(keys, jnp.ones_like(logits), k.astype(jnp.float32), bits_per_pass)
     return jnp.where((k <= FEW) | (keys >= threshold), logits, -jnp.inf)
 
 
 def keep_top_p(logits: jax.Array, rows: RowTable, bits_per_pass: int) -> jax.Array:
-    bound = functools.partial(_threshold, _ordered(logits), bits_per_pass=bits_per_pass)
-    return jnp.where(has_few(_per_row(rows, "top_k")), logits, _nucleus(logits, rows, bound))
+    """Keeps the fewest tokens whose mass reaches p. Among equals, lower ids come first."""
+    keys, p, mass = _ordered(logits), _per_row(rows, "top_p"), jnp.exp(_tempered(logits, rows))
+    wanted = jnp.maximum(p * mass.sum(axis=1, keepdims=True), 0.5)  # The likeliest token has a mass of 1.
+    threshold = _threshold(keys, mass, wanted, bits_per_pass)
+    above, level = keys > threshold, keys == threshold
+    earlier = jnp.cumsum(level, axis=1, dtype=jnp.int32) - 1
+    before = jnp.where(above, mass, 0).sum(axis=1, keepdims=True) + earlier * mass
+    is_kept = above | (level & ((earlier == 0) | (before < wanted)))
+    return jnp.where((p >= 1) | has_few(_per_row(rows, "top_k")) | is_kept, logits, -jnp.inf)
 
 
-def has_few(top_k: Any) -> Any:
-    """For the host's arrays and the device's."""
-    return (top_k > 0) & (top_k <= FEW)
+def draw(
+    state: SamplerState, surveyed: Survey, logits: jax.Array, rows: RowTable, positions: jax.Array, backend: Backend
+) -> tuple[SamplerState, tuple[jax.Array, jax.Array, Cut]]:
+    """As `choose`, after temperature, min_p, a small top_k with its top_p, and noise. It also gives what those kept.
 
-
-def add_noise(logits: jax.Array, rows: RowTable, positions: jax.Array) -> jax.Array:
-    """After Gumbel noise the argmax is a sample. The noise depends on the seed and the position alone."""
-
-    def noise(seed: jax.Array, position: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
-
-    seeds = jnp.stack([rows.column("seed_high"), rows.column("seed_low")], axis=1)
-    noisy = _tempered(logits, rows) + jax.vmap(noise)(seeds, positions)
-    return jnp.where(_per_row(rows, "temperature") > 0, noisy, logits)
+    The noise depends on the seed, the position and the token alone.
+    """
+    tokens, cut = drawing.draw(logits, surveyed.peaks, _rules(rows, positions), backend=backend)
+    state, download = _accept(state, tokens, surveyed.peaks.max(axis=1), surveyed.is_finite.all(axis=1), rows)
+    return state, (tokens, download, cut)
 
 
 def choose(
@@ -169,9 +174,16 @@ def choose(
     Gives the tokens [S * W], and one download [S, 2 * W + 1] of tokens, faults and the count of accepted drafts.
     """
     tokens = jax.lax.platform_dependent(logits, cpu=row_argmax, default=lambda x: x.argmax(axis=1)).astype(jnp.int32)
-    none_allowed = ~jnp.isfinite(jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0])
-    faults = jnp.where(none_allowed, Fault.NO_TOKEN_ALLOWED.value, Fault.NONE.value)
-    faults = jnp.where(jnp.isfinite(raw).all(axis=1), faults, Fault.NON_FINITE_LOGITS.value)
+    peak = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
+    state, download = _accept(state, tokens, peak, jnp.isfinite(raw).all(axis=1), rows)
+    return state, (tokens, download)
+
+
+def _accept(
+    state: SamplerState, tokens: jax.Array, peak: jax.Array, is_finite: jax.Array, rows: RowTable
+) -> tuple[SamplerState, jax.Array]:
+    faults = jnp.where(jnp.isfinite(peak), Fault.NONE.value, Fault.NO_TOKEN_ALLOWED.value)
+    faults = jnp.where(is_finite, faults, Fault.NON_FINITE_LOGITS.value)
 
     nowhere, width = state.upcoming.shape
     requests, by_request, place = RowTable(rows.table[::width]), tokens.reshape(-1, width), jnp.arange(width)
@@ -183,57 +195,34 @@ def choose(
         accepted=state.accepted.at[slots].set(accepted[:, 0], mode="drop"),
         seen=state.seen.at[slots[:, None], by_request].add(2 * (place <= accepted), mode="drop"),
     )
-    return state, (tokens, jnp.concatenate([by_request, faults.reshape(-1, width), accepted], axis=1))
+    return state, jnp.concatenate([by_request, faults.reshape(-1, width), accepted], axis=1)
 
 
-def sampled_from(logits: jax.Array, rows: RowTable) -> jax.Array:
-    """The logits whose softmax `add_noise` draws from."""
+def sampled_from(logits: jax.Array, rows: RowTable, cut: Cut) -> jax.Array:
+    """The logits whose softmax `draw` took its token from. A greedy row's stay as they are."""
     temperature = _per_row(rows, "temperature")
-    return jnp.where(_tempered(logits, rows) > -jnp.inf, logits / jnp.where(temperature > 0, temperature, 1), -jnp.inf)
+    is_kept = cut.keeps(logits, jnp.arange(logits.shape[1])) & (_tempered(logits, rows) > -jnp.inf)
+    return jnp.where(temperature > 0, jnp.where(is_kept, logits / temperature, -jnp.inf), logits)
 
 
 def score(raw: jax.Array, tokens: jax.Array, alternatives: int, normalise: bool = True) -> tuple[jax.Array, ...]:
     """The fields of `Scores` for `tokens` [S]."""
     normaliser = jax.nn.logsumexp(raw, axis=1, keepdims=True) if normalise else 0
     chosen = jnp.take_along_axis(raw, tokens[:, None], axis=1)
-    top, top_ids = _top_k(raw, alternatives)
+    top, top_ids = top_k(grouped(raw), grouped(raw).max(axis=2), alternatives)
     return (chosen - normaliser)[:, 0], 1 + jnp.sum(raw > chosen, axis=1), top_ids, top - normaliser
-
-
-def _top_k(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """As `jax.lax.top_k`, which on a GPU sorts the whole row. The k best lie in the k groups with the best maxima."""
-    rows, vocab = logits.shape
-    if not 0 < k * _GROUP < vocab:
-        return jax.lax.top_k(logits, k)
-    groups = jnp.pad(logits, [(0, 0), (0, -vocab % _GROUP)], constant_values=-jnp.inf).reshape(rows, -1, _GROUP)
-    best = jax.lax.top_k(groups.max(axis=2), k)[1].sort(axis=1)  # In order, so that ties still go to the lower id.
-    top, places = jax.lax.top_k(jnp.take_along_axis(groups, best[:, :, None], axis=1).reshape(rows, -1), k)
-    return top, jnp.take_along_axis(best, places // _GROUP, axis=1) * _GROUP + places % _GROUP
-
-
-def _nucleus(logits: jax.Array, rows: RowTable, bound: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
-    """Keeps the fewest tokens whose mass reaches p. Among equals, lower ids come first.
-
-    `bound(mass, wanted)` is the key of the last of them, [S, 1].
-    """
-    keys, p, mass = _ordered(logits), _per_row(rows, "top_p"), jnp.exp(_tempered(logits, rows))
-    wanted = jnp.maximum(p * mass.sum(axis=1, keepdims=True), 0.5)  # The likeliest token has a mass of 1.
-    threshold = bound(mass, wanted)
-    above, level = keys > threshold, keys == threshold
-    earlier = jnp.cumsum(level, axis=1, dtype=jnp.int32) - 1
-    before = jnp.where(above, mass, 0).sum(axis=1, keepdims=True) + earlier * mass
-    return jnp.where((p >= 1) | above | (level & ((earlier == 0) | (before < wanted))), logits, -jnp.inf)
 
 
 def _per_row(rows: RowTable, name: str) -> jax.Array:
     return rows.column(name)[:, None]
 
 
+def _rules(rows: RowTable, positions: Any = None) -> Rules:
+    return Rules(**{name: positions if name == "position" else rows.column(name) for name in Rules._fields})
+
+
 def _tempered(logits: jax.Array, rows: RowTable) -> jax.Array:
-    """Applies temperature and min_p. The likeliest token comes out at 0."""
-    temperature = _per_row(rows, "temperature")
-    scaled = (logits - logits.max(axis=1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)
-    return jnp.where(scaled >= jnp.minimum(jnp.log(_per_row(rows, "min_p")), 0), scaled, -jnp.inf)
+    return _rules(rows).tempered(logits, logits.max(axis=1, keepdims=True))
 
 
 def _ordered(x: jax.Array) -> jax.Array:

@@ -124,7 +124,7 @@ def decode_step(layer, capability, requests, *, drafts=0, terms=1, held="bfloat1
     return functools.partial(self_attention, **how), array((999, 2, kv_heads, 16, dim), held), *arguments
 
 
-DECODES = [(gpu, layer, 4, "bfloat16") for gpu in TARGETS for layer in LAYERS]
+DECODES = [(gpu, layer, 4, "bfloat16") for gpu in SIXTEEN_BIT for layer in LAYERS]
 DECODES += [(90, "Qwen3.5", 8, "bfloat16"), (80, "Llama", 1, "uint8"), (100, "Gemma, full", 1, "uint8")]
 DECODES_IN_CI = (90, "Qwen3.5", 8, "bfloat16"), (120, "Gemma, full", 4, "bfloat16")
 

@@ -17,6 +17,8 @@ from devtools.step_costs import MOST_TRAFFIC, OUTSIDE, Costs
 from jaxserve.commands.plan import plan_deployment
 from jaxserve.config import EngineConfig
 from jaxserve.models import build_model
+from jaxserve.runner.program import inlined
+from jaxserve.runner.sampling import Masks, Stages
 from jaxserve.startup.memory import state_bytes_per_slot, workspace_bytes
 from jaxserve.weights.loading import weight_bytes
 from pallas_kernels.backend import Backend
@@ -138,7 +140,7 @@ def test_gemma_on_four_a100s_has_two_all_reduces_a_layer_and_a_quarter_of_the_we
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["head", "adjust", "keep_top_k", "keep_top_p", "add_noise", "choose"])
+@pytest.mark.parametrize("stage", ["head", "adjust", "keep_top_k", "keep_top_p", "draw", "choose"])
 def test_sampling_never_sorts_the_vocabulary_or_waits_for_the_host(stage):
     model, _, programs = short_llama()
     compiled = getattr(programs, stage).lower(256).compile()
@@ -151,12 +153,38 @@ def test_sampling_never_sorts_the_vocabulary_or_waits_for_the_host(stage):
 @pytest.mark.slow
 def test_the_head_reads_its_weight_once_and_finding_the_best_tokens_needs_no_sort_of_the_vocabulary():
     model, _, programs = short_llama()
-    stages = programs.head, programs.score, programs.keep_few
+    stages = programs.head, programs.score
     head, *others = (Costs(model, compile_launches(each.lower(1)), 1) for each in stages)
     assert head.traffic().weights == 2 * model.vocab_size * model.hidden_size
     assert head.traffic().ratio <= 1.01
     assert f"f32[{model.vocab_size},{model.hidden_size}]" not in programs.head.lower(1).compile().as_text()
-    assert [each.waste(H100.backend.multiprocessors) for each in (head, *others)] == [{}] * 3
+    assert [each.waste(H100.backend.multiprocessors) for each in (head, *others)] == [{}] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "adjust"), [(4, True), (256, False)])
+def test_sampling_with_a_top_k_reads_the_logits_once(rows, adjust):
+    """As a small step joins it, and as a large one that has no penalty launches it."""
+    model, _, programs = short_llama()
+    (raw, table, _), reads = programs.adjust.arguments(rows)[:3], []
+
+    def sample(state, raw, table, positions):
+        def link(program, size):
+            return (lambda *_: (raw, table, positions)) if program is programs.head else inlined(program, size)
+
+        return programs.sample(link, rows, Stages(adjust=adjust, draw=True), Masks(), state, None, None)
+
+    arguments = programs.state.sampler, raw, table, programs.draw.arguments(rows)[-1]
+    compiled = compile_launches(jax.jit(sample, donate_argnums=0).lower(*arguments))
+    for launch in compiled.launches:
+        for operand, size in zip(launch.instruction.operands, launch.instruction.reads(), strict=True):
+            is_logits = math.prod(operand.results[0].dims) == raw.size and not operand.argument.startswith("state")
+            reads += [(launch.name, size)] * (is_logits or operand.argument == "raw")
+    # The kernel is given them all, but gathers only the groups that the first pass points to.
+    assert [(name == "draw_kernel", size) for name, size in reads] == [(False, 4 * raw.size), (True, 4 * raw.size)]
+    assert compiled.thunks == ["CommandBuffer"]
+    assert len(compiled.launches) <= 12
+    assert Costs(model, compiled, rows).spills() == {}
 
 
 @pytest.mark.slow

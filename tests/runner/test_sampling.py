@@ -11,9 +11,10 @@ from jaxserve.engine.plan import ON_DEVICE
 from jaxserve.engine.request import Sampling
 from jaxserve.runner import sampling
 from jaxserve.runner.upload import SETTINGS, RowTable, settings_record
+from tests.support.kernel_backends import XLA
+from tests.support.sorting import kept_by_sorting, softmax
 
 VOCAB = 500
-keep_few = jax.jit(sampling.keep_few)
 keep_top_k, keep_top_p = (jax.jit(stage, static_argnums=2) for stage in (sampling.keep_top_k, sampling.keep_top_p))
 
 
@@ -28,21 +29,12 @@ def empty_state(slots, vocab):
     return sampling.SamplerState(*by_slot, jnp.zeros((slots, vocab), int), jnp.zeros((slots, vocab)))
 
 
-def softmax(logits):
-    mass = np.exp(logits.astype(np.float64) - logits.max())
-    return mass / mass.sum()
-
-
-def kept_by_sorting(logits, temperature, min_p, top_k, top_p):
-    probability = softmax(logits / temperature)
-    keep = probability >= min_p * probability.max()
-    if top_k:
-        keep &= logits >= np.sort(logits)[-top_k]
-    order = np.argsort(-logits, kind="stable")
-    mass = np.cumsum((probability * keep)[order]) / (probability * keep).sum()
-    if top_p < 1:
-        keep[order[np.searchsorted(mass, top_p) + 1 :]] = False
-    return keep & np.isfinite(logits)
+@jax.jit
+def drawn(logits, rows, positions, surveyed=None):
+    """The tokens, the download, and which tokens could have been drawn."""
+    surveyed, state = surveyed or sampling.survey(logits), empty_state(*logits.shape)
+    _, (tokens, download, cut) = sampling.draw(state, surveyed, logits, rows, positions, XLA)
+    return tokens, download, jnp.isfinite(sampling.sampled_from(logits, rows, cut))
 
 
 @pytest.mark.parametrize("bits_per_pass", [1, 4])
@@ -62,10 +54,12 @@ def test_truncation_keeps_what_sorting_keeps(bits_per_pass, seed, spread, ties, 
     rows = rows_of(
         Sampling(1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p), Sampling(1, temperature=1)
     )
-    both = keep_top_p(keep_top_k(keep_few(np.stack([logits, logits]), rows), rows, bits_per_pass), rows, bits_per_pass)
-    noisy = jax.jit(sampling.add_noise)(both, rows, np.zeros(2, np.int32))
-    np.testing.assert_array_equal(np.isfinite(noisy[0]), kept_by_sorting(logits, temperature, min_p, top_k, top_p))
+    both = keep_top_p(keep_top_k(np.stack([logits, logits]), rows, bits_per_pass), rows, bits_per_pass)
+    tokens, _, kept = drawn(both, rows, np.zeros(2, np.int32), jax.jit(sampling.survey)(np.stack([logits, logits])))
+    np.testing.assert_array_equal(kept[0], kept_by_sorting(logits, temperature, min_p, top_k, top_p))
+    assert kept[0, tokens[0]]
     np.testing.assert_array_equal(both[1], logits)  # The neighbour asked for nothing.
+    np.testing.assert_array_equal(kept[1], np.isfinite(logits))
 
 
 @pytest.mark.parametrize(("vocab", "top_k"), [(9000, 20), (9000, 64), (40, 64)])
@@ -73,11 +67,9 @@ def test_truncation_keeps_what_sorting_keeps(bits_per_pass, seed, spread, ties, 
 def test_a_small_top_k_needs_no_other_stage(vocab, top_k, ties):
     logits = np.random.default_rng(0).normal(0, 2, vocab).astype(np.float32)
     logits, all_p = logits.round() if ties else logits, [1e-9, 0.51, 0.9501, 0.9999, 1]
-    kept = keep_few(
-        np.tile(logits, (5, 1)), rows_of(*(Sampling(1, temperature=0.7, top_k=top_k, top_p=top_p) for top_p in all_p))
-    )
+    rows = rows_of(*(Sampling(1, temperature=0.7, top_k=top_k, top_p=top_p) for top_p in all_p))
     expected = [kept_by_sorting(logits, 0.7, 0, min(top_k, vocab), top_p) for top_p in all_p]
-    np.testing.assert_array_equal(np.isfinite(kept), expected)
+    np.testing.assert_array_equal(drawn(np.tile(logits, (5, 1)), rows, np.zeros(5, np.int32))[2], expected)
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
@@ -85,7 +77,7 @@ def test_draws_follow_the_tempered_distribution(vary):
     draws, logits = 20_000, np.array([2, 1, 0, -1, 1.5, -np.inf], np.float32)
     rows = rows_of(*(Sampling(1, temperature=0.7, seed=at << 20 if vary == "seed" else 5) for at in range(draws)))
     positions = np.arange(draws, dtype=np.int32) * (vary == "position")
-    tokens = np.argmax(jax.jit(sampling.add_noise)(np.tile(logits, (draws, 1)), rows, positions), axis=1)
+    tokens = np.asarray(drawn(np.tile(logits, (draws, 1)), rows, positions)[0])
     counts, expected = np.bincount(tokens, minlength=6), draws * softmax(logits / 0.7)
     assert counts[5] == 0
     assert ((counts[:5] - expected[:5]) ** 2 / expected[:5]).sum() < 18.5  # chi-squared, 4 degrees, p = 0.001
@@ -113,6 +105,8 @@ def test_a_non_finite_logit_or_an_empty_row_is_flagged(bad):
     masked = np.where([[True], [False], [True]], raw, -np.inf)
     _, (_, download) = sampling.choose(empty_state(3, 3), raw, masked, rows_of(*[Sampling(1)] * 3))
     assert download[:, 1].tolist() == [1, 2, 0]
+    rows = rows_of(*[Sampling(1, temperature=1, top_k=2)] * 3)
+    assert drawn(masked, rows, np.zeros(3, np.int32), sampling.survey(masked, raw))[1][:, 1].tolist() == [1, 2, 0]
 
 
 @pytest.mark.parametrize("alternatives", [1, 5, 20])

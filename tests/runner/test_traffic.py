@@ -6,6 +6,7 @@ import itertools
 import json
 import random
 
+import jax
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ from devtools.server import SMALL
 from jaxserve import LLM
 from jaxserve.engine.costs import StepCosts
 from jaxserve.engine.request import Request, Sampling
+from jaxserve.runner import sampling
 from tests.support.engines import Received, check_accounts, run, tightened
 from tests.support.expected import TOLERANCE, golden_cases
 
@@ -98,15 +100,24 @@ def deciding_margins(solo, request, monkeypatch):
     programs, margins = solo.runner._programs, []
 
     class Spy:
-        def __getitem__(self, size, choose=programs.choose):
-            def record(state, raw, logits, rows):
+        def __init__(self, program):
+            self.program = program
+
+        def __getitem__(self, size):
+            def record(state, first, logits, rows, *positions):
+                state, (*chosen, last) = self.program[size](state, first, logits, rows, *positions)
+                if positions:
+                    seed = jax.random.wrap_key_data(np.uint32([rows.column(f"seed_{x}")[0] for x in ("high", "low")]))
+                    noise = jax.random.gumbel(jax.random.fold_in(seed, positions[0][0]), logits.shape[1:])
+                    logits = sampling.sampled_from(logits, rows, last) + noise
                 margins.append(np.diff(np.sort(np.asarray(logits)[0])[-2:])[0])
-                return choose[size](state, raw, logits, rows)
+                return state, (*chosen, last)
 
             return record
 
     with monkeypatch.context() as patch:
-        patch.setattr(programs, "choose", Spy())
+        for name in ("choose", "draw"):
+            patch.setattr(programs, name, Spy(getattr(programs, name)))
         (alone,) = run(solo, request)
     return margins[-len(alone.tokens) :]
 

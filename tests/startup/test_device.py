@@ -81,5 +81,5 @@ def test_mosaic_is_for_hopper_and_only_when_named():
 def test_the_log_names_the_kernel_that_really_serves_and_says_why(seeded, log):
     with log.at_level("INFO", "jaxserve"):
         LLM(seeded("llama"), kernels="interpret-mosaic", max_model_len=64)
-    assert "attention=triton kv_write=triton linear=triton norm=triton (interpreted)" in log.text
+    assert "attention=triton kv_write=triton linear=triton norm=triton draw=triton (interpreted)" in log.text
     assert re.search(r"Triton serves attention \(.*head_size=\d+.*\) in Mosaic's place: \w", log.text)

@@ -32,6 +32,7 @@ from pallas_kernels import pool
 from pallas_kernels.backend import OPERATIONS, Backend, Record
 from pallas_kernels.call import typical_calls
 from pallas_kernels.causal_conv.check import ConvCall
+from pallas_kernels.draw.check import DrawCall
 from pallas_kernels.gated_delta.check import DeltaCall
 from pallas_kernels.kv_write import Heads
 from pallas_kernels.kv_write.check import WriteCall
@@ -61,11 +62,12 @@ WRITE, ROUTE = (
 )
 SHARED, NORM = LinearCall(BF16, 1024, 2048, BLOCK_FP8, "silu", 257), NormCall(BF16, 2048, 1e-6, 1.0, True, False)
 FP8_SLIDING, FP8_WRITE = (dataclasses.replace(call, cache=pool.FP8, scales=2) for call in (SLIDING, WRITE))
-DECODING = SelfAttentionCall.of(FULL, WRITE)
+DECODING, DRAW = SelfAttentionCall.of(FULL, WRITE), DrawCall(jnp.dtype("float32"), 9000)
 ADAPTERS, ADAPTED = LoraCall(BF16, 2048, (256, 128, 128), 16, 4), dataclasses.replace(MIXTURE, adapted=True)
 KERNELS = {
     "lora": ("lora.triton", "low_rank"),
     "attention": ("paged_attention.triton", "paged_attention"),
+    "draw": ("draw.triton", "draw"),
     "self_attention": ("paged_attention.triton", "self_attention"),
     "kv_write": ("kv_write.triton", "rotate_and_write"),
     "moe": ("matmul.triton", "fused_moe"),
@@ -191,6 +193,14 @@ def terms_of_other_pairs(kernel, added, **rest):
     return kernel(added=added._replace(gate_up=jnp.roll(added.gate_up, 1, axis=0)), **rest)
 
 
+def noise_of_the_next_position(kernel, rules, **rest):
+    return kernel(rules=rules._replace(position=rules.position + 1), **rest)
+
+
+def one_candidate_too_many(kernel, rules, **rest):
+    return kernel(rules=rules._replace(top_k=rules.top_k + (rules.top_k == 20)), **rest)
+
+
 def raises(kernel, **arguments):
     raise RuntimeError("no kernel image is available")
 
@@ -219,6 +229,8 @@ def raises(kernel, **arguments):
         pytest.param(SHARED, rounded_scales, marks=slow),
         pytest.param(SHARED, side_row_lost, marks=slow),
         pytest.param(NORM, term_lost, marks=slow),
+        pytest.param(DRAW, noise_of_the_next_position, marks=heavy),
+        pytest.param(DRAW, one_candidate_too_many, marks=slow),
         pytest.param(ROUTE, not_renormalised, marks=slow),
         pytest.param(ADAPTERS, neighbours_adapter, marks=slow),
         pytest.param(ADAPTED, terms_of_other_pairs, marks=heavy),
@@ -417,7 +429,7 @@ def test_the_check_calls_each_kernel_as_the_model_does(plant, monkeypatch, share
                 return leaf
             if isinstance(leaf, PartialSums):
                 return leaf.shape[1:]
-            by_token = "x", "q", "qkv", "experts", "weights", "cos", "sin", "slots"
+            by_token = "x", "q", "qkv", "experts", "weights", "cos", "sin", "slots", "logits", "peaks", "rules"
             return leaf.shape[name in ("pool", "page_table", "state", "drafts", *by_token) :], leaf.dtype
 
         described = {
@@ -439,6 +451,7 @@ def test_the_check_calls_each_kernel_as_the_model_does(plant, monkeypatch, share
     if programs.tower:
         programs.tower.layer.trace(programs.tower.ladder.sizes[0])
         programs.tower.begin.trace(programs.tower.ladder.sizes[0])
+    programs.draw.trace(1)
     served, seen = seen, set()
     for call in recorded_calls(setup, shared_models):
         trace_on_device(call, Step(16), setup.device.backend)

@@ -31,6 +31,8 @@ GRAPH_OPTIONS = {
     "xla_gpu_enable_cub_radix_sort": False,  # So would this sort, which XLA picks for some cards and sizes.
     # It compiles each of XLA's fusions several times over, and those here are little but arithmetic on indices.
     "xla_gpu_experimental_enable_fusion_autotuner": False,
+    # Large products go to cuBLAS. XLA would build, and on a card time, kernels of its own for each shape and size.
+    "xla_gpu_enable_triton_gemm": False,
 }
 
 

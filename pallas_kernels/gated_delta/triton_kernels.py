@@ -123,12 +123,12 @@ def delta_solve_kernel(
     count,  # [1]: of live spans
     mixes,  # [Hv, T, 2, CHUNK]: a token's weights on its chunk's residuals, for its update and for its output
     scales,  # [Hv, 4, T]: of a token's query and key on the old state, of its key on the new one, and of the old state
+    tokens,
     WIDTH: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     PADDED_KEY_DIM: tl.constexpr,
-    TOKENS: tl.constexpr,
     CHUNK: tl.constexpr,
     LEVELS: tl.constexpr,  # log2(CHUNK)
     A_STRIDE: tl.constexpr,
@@ -154,11 +154,11 @@ def delta_solve_kernel(
     high = running.to(tl.float32)
     low = (running - high.to(tl.float64)).to(tl.float32)
     from_start, to_end = tl.exp(high), tl.exp((tl.sum(steps, 0) - running).to(tl.float32))
-    target = scales + head * 4 * TOKENS + token
+    target = scales + head * 4 * tokens + token
     tl.store(target, from_start * q_scale, mask=live)
-    tl.store(target + TOKENS, from_start * k_scale, mask=live)
-    tl.store(target + 2 * TOKENS, to_end * k_scale, mask=live)
-    tl.store(target + 3 * TOKENS, from_start, mask=live)
+    tl.store(target + tokens, from_start * k_scale, mask=live)
+    tl.store(target + 2 * tokens, to_end * k_scale, mask=live)
+    tl.store(target + 3 * tokens, from_start, mask=live)
 
     row, column = i[:, None], i[None, :]
     exponent = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
@@ -176,7 +176,7 @@ def delta_solve_kernel(
         corners = tl.where(apart >> level == 1, lower, 0.0).to(narrow)
         inverse -= _dot(_dot(blocks, corners).to(narrow), blocks)
     inverse *= beta[None, :]
-    mix = mixes + (head * TOKENS + token[:, None]) * (2 * CHUNK) + column
+    mix = mixes + (head * tokens + token[:, None]) * (2 * CHUNK) + column
     tl.store(mix, inverse.to(q.dtype), mask=live[:, None])
     # The updates of repeated keys cancel in an output. That is done here, before anything is rounded to bfloat16.
     tl.store(mix + CHUNK, _dot(scores, inverse.to(narrow)).to(q.dtype), mask=live[:, None])
@@ -191,6 +191,7 @@ def delta_scan_kernel(
     count,  # [1]
     state,  # [R, Hv, K, V]
     out,  # [T, Hv, V]
+    tokens,
     WIDTH: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -199,7 +200,6 @@ def delta_scan_kernel(
     VALUE_DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
-    TOKENS: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -211,7 +211,7 @@ def delta_scan_kernel(
         d, column = tl.arange(0, PADDED_KEY_DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         slot, resumed = tl.load(span + 3).to(tl.int64), tl.load(span + 2) > 0
         home, owned, memory = _load_state(state, slot, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
-        values, scale = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM, scales + head * 4 * TOKENS
+        values, scale = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM, scales + head * 4 * tokens
         end = tl.load(span + 1)
         # With stages named here, Triton also fetches ahead the loads that feed no product.
         for first in tl.range(tl.load(span), end, CHUNK, num_stages=STAGES):
@@ -220,13 +220,13 @@ def delta_scan_kernel(
             cells = live[:, None] & (column < VALUE_DIM)[None, :]
             q, k = _load_queries_and_keys(qkv, token, live, head, WIDTH, KEY_HEADS, HEADS, KEY_DIM, PADDED_KEY_DIM)
             v = tl.load(values + (token[:, None] * WIDTH + column[None, :]), mask=cells, other=0.0)
-            mix = mixes + (head * TOKENS + token[:, None]) * (2 * CHUNK) + i[None, :]
+            mix = mixes + (head * tokens + token[:, None]) * (2 * CHUNK) + i[None, :]
             to_updates = tl.load(mix, mask=live[:, None], other=0.0)
             to_outputs = tl.load(mix + CHUNK, mask=live[:, None], other=0.0)
             q_scale = tl.load(scale + token, mask=live, other=0.0)[:, None]
-            k_scale = tl.load(scale + TOKENS + token, mask=live, other=0.0)[:, None]
-            new_scale = tl.load(scale + 2 * TOKENS + token, mask=live, other=0.0)[:, None]
-            decay = tl.load(scale + 3 * TOKENS + tl.minimum(first + CHUNK, end) - 1)
+            k_scale = tl.load(scale + tokens + token, mask=live, other=0.0)[:, None]
+            new_scale = tl.load(scale + 2 * tokens + token, mask=live, other=0.0)[:, None]
+            decay = tl.load(scale + 3 * tokens + tl.minimum(first + CHUNK, end) - 1)
 
             old = memory.to(q.dtype)
             residuals = (v.to(tl.float32) - k_scale * _dot(k, old)).to(q.dtype)

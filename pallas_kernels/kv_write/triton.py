@@ -109,11 +109,9 @@ def rotate_and_write(
         grid=(q_programs + 2 * kv_programs,),
         warps=min(max(rows * padded // 256, 1), 4),
         backend=backend,
+        tokens=tokens,
         P=Projection.of(pool, projected, cos, scales, heads, dtype),
-        TOKENS=tokens,
         HEADS=heads.queries,
-        Q_PROGRAMS=q_programs,
-        KV_PROGRAMS=kv_programs,
         PADDED_DIM=padded,
         ROWS=rows,
     )
@@ -132,30 +130,29 @@ def rotary_kernel(
     v_scale,
     pool,  # [pages, 2, N, P.page, K]
     queries,  # [T, HEADS, K]
+    tokens,
     P: tl.constexpr,  # a `Projection`
-    TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
-    Q_PROGRAMS: tl.constexpr,
-    KV_PROGRAMS: tl.constexpr,  # for the keys, and as many for the values; 0 if nothing is written
     PADDED_DIM: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """One program takes ROWS consecutive (token, head) pairs."""
     job, rank, d = tl.program_id(0), tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    if job < Q_PROGRAMS:
+    q_programs, kv_programs = tl.cdiv(tokens * HEADS, ROWS), tl.cdiv(tokens * P.kv_heads, ROWS)
+    if job < q_programs:
         row = job * ROWS + rank
-        live = row < TOKENS * HEADS
-        q = load_queries(projected, cos, sin, q_weight, row // HEADS, row % HEADS, d, live, TOKENS, P)
+        live = row < tokens * HEADS
+        q = load_queries(projected, cos, sin, q_weight, row // HEADS, row % HEADS, d, live, tokens, P)
         tl.store(queries + row.to(tl.int64) * P.dim + d, q.to(queries.dtype.element_ty), mask=live & (d < P.dim))
-    elif KV_PROGRAMS:
-        row = (job - Q_PROGRAMS) % KV_PROGRAMS * ROWS + rank
+    elif P.writes:
+        row = (job - q_programs) % kv_programs * ROWS + rank
         token, head = row // P.kv_heads, row % P.kv_heads
-        if job < Q_PROGRAMS + KV_PROGRAMS:
-            new = load_keys(projected, cos, sin, k_weight, token, head, d, token < TOKENS, TOKENS, P)
-            store_heads(new, pool, slots, k_scale, 0, token, head, d, token < TOKENS, P)
+        if job < q_programs + kv_programs:
+            new = load_keys(projected, cos, sin, k_weight, token, head, d, token < tokens, tokens, P)
+            store_heads(new, pool, slots, k_scale, 0, token, head, d, token < tokens, P)
         else:
-            new = load_values(projected, token, head, d, token < TOKENS, TOKENS, P)
-            store_heads(new, pool, slots, v_scale, 1, token, head, d, token < TOKENS, P)
+            new = load_values(projected, token, head, d, token < tokens, tokens, P)
+            store_heads(new, pool, slots, v_scale, 1, token, head, d, token < tokens, P)
 
 
 # In these, `token`, `head` and `live` are [rows, 1], `d` is [1, a power of two], and `tokens` counts the step's.

@@ -74,7 +74,7 @@ def add_norm(
         grid=(cdiv(tokens, rows),),
         warps=min(max(rows * padded // 256, 1), 16),  # eight values for each thread
         backend=backend,
-        TOKENS=tokens,
+        tokens=tokens,
         WIDTH=width,
         PADDED_WIDTH=padded,
         ROWS=rows,
@@ -91,7 +91,7 @@ def add_norm(
 
 @triton.jit
 def norm_kernel(
-    x,  # [TOKENS, WIDTH]
+    x,  # [T, WIDTH]
     first,  # the arrays of a `Branch`
     first_weight,
     first_gate,
@@ -103,11 +103,11 @@ def norm_kernel(
     weight,  # [WIDTH]
     other_weight,
     third_weight,
-    added,  # [TOKENS, WIDTH]
-    normed,  # [TOKENS, WIDTH]
+    added,  # [T, WIDTH]
+    normed,  # [T, WIDTH]
     other_normed,
     third_normed,
-    TOKENS: tl.constexpr,
+    tokens,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -121,7 +121,7 @@ def norm_kernel(
 ) -> None:
     """One program takes ROWS tokens."""
     token, d = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_WIDTH)[None, :]
-    at, live = token.to(tl.int64) * WIDTH + d, (token < TOKENS) & (d < WIDTH)
+    at, live = token.to(tl.int64) * WIDTH + d, (token < tokens) & (d < WIDTH)
     # The weights come from memory and the rest from the cache, so they are asked for before a sum makes threads wait.
     stream, scale = tl.load(x + at, mask=live, other=0.0), _weight(weight, d, WIDTH, OFFSET)
     other_scale = _weight(other_weight, d, WIDTH, OFFSET) if OTHERS > 0 else scale
@@ -129,9 +129,9 @@ def norm_kernel(
     if FIRST is not None:
         update_scale = _weight(update_weight, d, WIDTH, OFFSET) if NORMS_UPDATE else scale
         factor = tl.load(scalar) if SCALES else 1.0
-        change = _branch(first, first_weight, first_gate, token, d, FIRST, TOKENS, WIDTH, EPS, OFFSET)
+        change = _branch(first, first_weight, first_gate, token, d, FIRST, tokens, WIDTH, EPS, OFFSET)
         if SECOND is not None:
-            change += _branch(second, second_weight, second_gate, token, d, SECOND, TOKENS, WIDTH, EPS, OFFSET)
+            change += _branch(second, second_weight, second_gate, token, d, SECOND, tokens, WIDTH, EPS, OFFSET)
         if NORMS_UPDATE:
             change = change * inverse_rms(change, WIDTH, EPS) * update_scale
         stream = (stream + change) * factor
@@ -152,18 +152,18 @@ def _branch(
     token: tl.tensor,
     d: tl.tensor,
     FORM: tl.constexpr,
-    TOKENS: tl.constexpr,
+    tokens,
     WIDTH: tl.constexpr,
     EPS: tl.constexpr,
     OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    live = token < TOKENS
-    y = load_sum(terms + FORM.terms.start, token, d, live & (d < WIDTH), FORM.terms.terms, TOKENS, FORM.terms.stride)
+    live = token < tokens
+    y = load_sum(terms + FORM.terms.start, token, d, live & (d < WIDTH), FORM.terms.terms, tokens, FORM.terms.stride)
     if FORM.norms:
         scale = _weight(weight, d, WIDTH, OFFSET)
         y = y * inverse_rms(y, WIDTH, EPS) * scale
     if FORM.gate is not None:
-        y *= 1 / (1 + tl.exp(-load_sum(gate, token, FORM.gate.start, live, FORM.gate.terms, TOKENS, FORM.gate.stride)))
+        y *= 1 / (1 + tl.exp(-load_sum(gate, token, FORM.gate.start, live, FORM.gate.terms, tokens, FORM.gate.stride)))
     return y
 
 

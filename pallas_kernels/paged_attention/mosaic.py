@@ -13,9 +13,9 @@ from jax import Array
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import RaggedBatch
 from pallas_kernels.paged_attention.mosaic_kernel import Shape, attention_kernel
-from pallas_kernels.paged_attention.plan import count_shares, plan_work
 from pallas_kernels.paged_attention.tiles import MOSAIC
 from pallas_kernels.paged_attention.triton import merge
+from pallas_kernels.paged_attention.triton_plan import count_shares, plan_work
 from pallas_kernels.runtime.mosaic import ROWS, launch
 
 
@@ -53,7 +53,7 @@ def paged_attention(
             backend=backend,
         )
 
-    plan = functools.partial(plan_work, batch, tokens=tokens, group=group, window=window)
+    plan = functools.partial(plan_work, batch, tokens=tokens, group=group, window=window, backend=backend)
     shares = count_shares(batch, tokens=tokens, window=window, copies=kv_heads, backend=backend)
     parts, merges, _ = plan(decodes=True, rows=decode.rows, keys=decode.keys, shares=shares)
     out_types = (

@@ -45,7 +45,7 @@ def attention_kernel(
     q: Any,  # [N, T * G + spare rows, K]
     pool: Any,  # [pages * 2 * N * pieces in a page, piece, K]
     page_table: Any,  # [rows, max_pages]
-    tiles: Any,  # [parts, 9], as in plan.Work
+    tiles: Any,  # [parts, 9], as in triton_plan.Work
     ahead: Any,  # [T * G + spare rows] `RaggedBatch.ahead`, counted in rows; or None
     out: Any,  # [T * H, K]
     *partials: Any,  # in a decode: sums [slots * N * 64, K] and stats [slots, N, 2, 64]

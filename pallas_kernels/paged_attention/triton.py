@@ -16,9 +16,9 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.batch import RaggedBatch
 from pallas_kernels.kv_write.heads import Heads
 from pallas_kernels.kv_write.triton import Projection
-from pallas_kernels.paged_attention.plan import Work, count_shares, plan_work
 from pallas_kernels.paged_attention.tiles import LaunchConfig, tile_sizes
 from pallas_kernels.paged_attention.triton_kernels import attention_kernel, merge_kernel
+from pallas_kernels.paged_attention.triton_plan import Work, count_shares, plan_work
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.pool import CacheScales
 from pallas_kernels.runtime.launch import launch, next_power_of_two
@@ -94,6 +94,7 @@ def plan_launches(
             keys=size.keys,
             shares=count_shares(batch, tokens=tokens, window=window, copies=copies, backend=backend),
             after=end,
+            backend=backend,
         )
         launches.append((size, copies, work))
         end = work.end

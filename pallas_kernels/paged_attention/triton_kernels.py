@@ -18,7 +18,7 @@ def attention_kernel(
     q,  # [T, H, K]; with P, the terms of the layer's projection
     pool,  # [pages, 2, N, PAGE, K]
     page_table,  # [rows, MAX_PAGES]
-    parts,  # [parts, 9], as in plan.Work
+    parts,  # [parts, 9], as in triton_plan.Work
     ahead,  # [T], read only if TWO_WAY
     k_scale,  # [SCALES]
     v_scale,
@@ -136,7 +136,7 @@ def attention_kernel(
 
 @triton.jit
 def merge_kernel(
-    merges,  # [merges, 5], as in plan.Work
+    merges,  # [merges, 5], as in triton_plan.Work
     sums,  # [slots, N, rows, K], where each launch has its own count of rows
     stats,  # [slots, N, 2, rows]
     out,  # [T, H, K]

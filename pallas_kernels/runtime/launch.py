@@ -19,6 +19,9 @@ def launch(
 ) -> tuple[jax.Array, ...]:
     """The kernel's parameters are `buffers`, one pointer for each of `out_types`, and then `constants`.
 
+    One of those that the kernel does not declare a `tl.constexpr` is an integer that is passed with the launch. Counts
+    that change with the size of a step are best so: Triton builds a kernel again for each value of a constant.
+
     Arrays are read-only; pass a `jax.Ref` for a buffer that the kernel updates in place.
     """
     if backend.interpreted:

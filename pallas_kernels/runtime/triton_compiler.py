@@ -1,10 +1,16 @@
 """Calls a Triton kernel on a GPU, through jax-triton."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax_triton
+import triton
+
+# Line tables are for profilers. They are much of the PTX, of which XLA handles a copy for each launch in a step.
+if "TRITON_DISABLE_LINE_INFO" not in os.environ:
+    triton.knobs.compilation.disable_line_info = True
 
 
 def compiled_call(

@@ -1,23 +1,36 @@
 """The plan's static bounds hold every batch, and its parts cover each tile's keys exactly once."""
 
+import collections
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.paged_attention.plan import list_tiles, split_tiles
+from pallas_kernels.paged_attention.plan import TilePlan, list_tiles
 from pallas_kernels.paged_attention.tiles import SIXTEEN_BIT
 from tests.support.kernel_cases import ragged_batch
 
-TOKENS, SEQUENCES, GROUP, ROWS, SHARES = 96, 32, 3, 16, 33
+pytestmark = pytest.mark.triton
+
+TOKENS, SEQUENCES, GROUP, ROWS, SHARES = 96, 40, 3, 16, 35  # The kernel takes 32 of anything at a time.
+Merges = collections.namedtuple("Merges", "first_row end_row first_slot parts rows")
+
+
+def interpreted_plan(batch, **sizes):
+    from pallas_kernels.paged_attention.triton_plan import plan_work
+
+    return plan_work(batch, **sizes | {"backend": Backend("interpret")})
 
 
 @functools.partial(jax.jit, static_argnames="window")
 def plan(batch, window=None):
     tiles, count = list_tiles(batch, tokens=TOKENS, shortest=1, longest=16, rows=ROWS, group=GROUP, window=window)
-    return tiles, count, *split_tiles(tiles, shares=SHARES, block=64, min_blocks=2)
+    sizes = {"tokens": TOKENS, "group": GROUP, "rows": ROWS, "keys": 64, "shares": SHARES}
+    parts, merges, _ = interpreted_plan(batch, decodes=True, window=window, **sizes)
+    return tiles, count, TilePlan(*parts.T[:7]), parts[:, 7], Merges(*merges.T)
 
 
 def planned(sequences, **options):
@@ -47,6 +60,8 @@ def test_every_row_and_key_is_covered_once():
         assert (slots < SHARES).all()
         for i in range(count):
             own = live & (parts.first_row == tiles.first_row[i])
+            for field in ("end_row", "shift", "table_row", "first_token"):
+                assert set(getattr(parts, field)[own]) == {getattr(tiles, field)[i]}
             assert [tiles.key_begin[i], *parts.key_end[own]] == [*parts.key_begin[own], tiles.key_end[i]]
             merge = (merges.first_row == tiles.first_row[i]) & (merges.end_row == tiles.end_row[i])
             if own.sum() == 1:
@@ -75,7 +90,8 @@ def programs_of(sequences, capability, heads, kv_heads, dim):
     launches = []
 
     def prefill_parts(batch):
-        launches.extend(plan_launches(batch, result, kv_heads, None, backend))
+        with mock.patch("pallas_kernels.paged_attention.triton.plan_work", interpreted_plan):
+            launches.extend(plan_launches(batch, result, kv_heads, None, backend))
         return launches[1][2].parts
 
     parts = np.asarray(jax.jit(prefill_parts)(ragged_batch(sequences, range(len(sequences)), len(sequences))))
@@ -83,7 +99,6 @@ def programs_of(sequences, capability, heads, kv_heads, dim):
     return size, keys[keys > 0].repeat(copies)
 
 
-@pytest.mark.triton
 @pytest.mark.parametrize("capability", SIXTEEN_BIT)
 @pytest.mark.parametrize("shape", [(16, 2, 256), (32, 4, 512)], ids=["Qwen3.5-35B", "Gemma 4 31B"])
 def test_64_new_tokens_on_100_000_fill_the_card(capability, shape):
@@ -92,14 +107,12 @@ def test_64_new_tokens_on_100_000_fill_the_card(capability, shape):
     assert keys.max() / keys.mean() < 1.02
 
 
-@pytest.mark.triton
 def test_the_longest_programs_start_first_whatever_the_order_of_the_sequences():
     size, keys = programs_of([(900, 900), (64, 100_064), (2000, 3000), (30, 30)], 90, 16, 2, 256)
     assert (keys[1:] <= np.minimum.accumulate(keys)[:-1] + 2 * size.keys).all()
     assert keys.max() <= keys.sum() / Backend("triton", 90).multiprocessors
 
 
-@pytest.mark.triton
 @pytest.mark.parametrize(("capability", "most"), [(80, 0.51), (90, 0.38), (100, 0.51), (120, 0.51)])
 def test_heads_of_512_load_fewer_keys_than_tiles_of_32_rows_would(capability, most):
     tokens, heads, dim = 8192, 32, 512

@@ -26,11 +26,12 @@ def check_kernels(capability, dim, dtype, *, heads=32, kv_heads=8, page_size=16,
     pool = jax.ShapeDtypeStruct((999, 2, kv_heads, page_size, dim), "uint8" if fp8 else dtype)
     step = attention_step(backend, window, CacheScales(*np.ones((2, kv_heads), np.float32)) if fp8 else None)
     kernels = build_kernels(step, q, [pool], *abstract_metadata(128, two_way=two_way))
-    assert [k.name for k in kernels] == ["rotary_kernel", "attention_kernel", "attention_kernel", "merge_kernel"]
+    names = [kernel.name.removesuffix("_kernel") for kernel in kernels]
+    assert names == ["rotary", "plan", "plan", "attention", "attention", "merge"]
     for kernel in kernels:
         assert_suits(kernel, capability)
         assert kernel.spilled_bytes <= 8 * fp8 or dtype == "float32", kernel  # ptxas may trade two for occupancy.
-    for kernel, size in zip(kernels[1:3], tile_sizes(backend, q.dtype.itemsize, dim), strict=True):
+    for kernel, size in zip(kernels[3:5], tile_sizes(backend, q.dtype.itemsize, dim), strict=True):
         if dtype == "float32":
             assert kernel.tensor_core is None
         else:
@@ -134,7 +135,7 @@ DECODES_IN_CI = (90, "Qwen3.5", 8, "bfloat16"), (120, "Gemma, full", 4, "bfloat1
     [pytest.param(*case, marks=pytest.mark.slow if case in DECODES_IN_CI else pytest.mark.heavy) for case in DECODES],
 )
 def test_a_decode_that_rotates_writes_and_gates(capability, layer, terms, held):
-    kernel, _ = build_kernels(*decode_step(layer, capability, 1, terms=terms, held=held))
+    _, kernel, _ = build_kernels(*decode_step(layer, capability, 1, terms=terms, held=held))
     assert_suits(kernel, capability)
     assert kernel.spilled_bytes <= 8 * (held == "uint8"), kernel
     before_fetching = re.findall(r"st\.global|bar\.sync", kernel.ptx[: kernel.ptx.index("cp.async.cg")])

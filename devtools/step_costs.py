@@ -8,12 +8,16 @@ from typing import NamedTuple
 import jax
 
 from devtools.no_device import assemble
+from jaxserve.layers.linear import Linear
 from jaxserve.layers.moe import Experts
+from jaxserve.weights.split import WHOLE
+from jaxserve.weights.weight import part_bytes
 
 STREAM_BYTES = 4 << 20  # A launch with fewer bytes of weights is bound by latency: each multiprocessor would get 32 KB.
 OUTSIDE = "outside the layers"
-MOST_LAUNCHES = {"MLP": 12, "MoE": 18}  # in a layer
+MOST_LAUNCHES = {"MLP": 8, "MoE": 10}  # in a layer
 MOST_TRAFFIC = 1.1
+MOST_PREFILL_TRAFFIC = 1.4  # Qwen3.5's gates on its mixers' results are a pass of their own.
 
 
 class Traffic(NamedTuple):
@@ -98,6 +102,18 @@ class Costs:
             arrays = [*instruction.results, *(operand.results[0] for operand in others)]
             activations += sum(array.nbytes for array in arrays if array.dims not in self._cache_shapes)
         return Traffic(needed.total(), kernel_weights, xla, activations)
+
+    def prefill_ratio(self):
+        """What XLA's launches move in the layers, over what 16-bit dense products and their activations must."""
+        needed = 0
+        for layer in jax.tree.leaves(self.model.model.layers, is_leaf=lambda node: isinstance(node, Linear)):
+            if isinstance(layer, Linear):
+                inputs, outputs = WHOLE.width(layer.inputs), sum(WHOLE.width(dim) for _, dim in layer.parts)
+                stored, activated = part_bytes(layer, WHOLE), 3 * outputs * (layer.parts[0][0] == "gate_proj")
+                unpacked = 4 * inputs * outputs * (stored < 2 * inputs * outputs)  # written, and read again
+                needed += stored + unpacked + self.tokens * (2 * inputs + 2 * outputs + activated)
+        launches = (each.instruction for group in self.by_layer()[:-1] for each in group if not each.is_custom)
+        return sum(sum(each.reads()) + each.writes() for each in launches) / needed
 
     def moved_weights(self):
         """XLA's launches that write a matrix out again, as a transpose, a conversion or a copy does."""

@@ -15,7 +15,7 @@ from jaxserve.layers.mlp import GatedMLP
 from jaxserve.weights.matrix import Storage, Stored, StoredMatrix
 from jaxserve.weights.split import Axis, Dim
 from jaxserve.weights.weight import EACH_EXPERT, Source
-from pallas_kernels.matmul import Activation, Added, fused_moe
+from pallas_kernels.matmul import Activation, Added, fused_moe, is_small
 from pallas_kernels.norm import Branch, Update
 from pallas_kernels.norm.reference import joined
 from pallas_kernels.partial_sums import PartialSums
@@ -89,7 +89,8 @@ def route_with_mlp(
     """Routes by the `rule` that `route` takes. The dense MLP that stands beside the experts shares both launches."""
     hidden, scores = mlp.gate_up.finished(x, mlp.activation, step, router, router_x)
     (logits, *gates), y = router.apart(scores, step), hidden.total()
-    if not step.batch.has_prefills(len(x)) and (down := mlp.down.for_kernel(y, step, saves_launch=True)):
+    launches_count = is_small(len(x), x.dtype, step.backend) or not step.batch.has_prefills(len(x))
+    if launches_count and (down := mlp.down.for_kernel(y, step, saves_launch=True)):
         return Routed(*route_beside(y.astype(mlp.down.dtype), down, logits, **rule, backend=step.backend), gates)
     return Routed(*route(logits, **rule, backend=step.backend), mlp.down.partial(y, step), gates)
 

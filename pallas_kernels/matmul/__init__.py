@@ -99,10 +99,11 @@ def linear(
     beside, is_large = side.shape[0] if side else 0, len(x) > MAX_TOKENS and not is_native
     may_unpack = may_unpack and is_large and unpacked.takes(matrix.layout, backend)
     call = LinearCall(x.dtype, matrix.shape[0], x.shape[1], matrix.layout, finish, beside, is_large, may_unpack)
-    if (kernel := call.record(backend)) == "native":
+    if (kernel := call.record(backend)) != "triton":
+        x = fp8_inputs.as_multiplied(x, len(x), matrix.layout, backend)
+    if kernel == "native":
         return [PartialSums.of(native.product(x, matrix, finish, live=live))]
     if kernel == "xla":
-        x = fp8_inputs.as_multiplied(x, len(x), matrix.layout, backend)
         return list(map(PartialSums.of, reference.linear(x, matrix, side, side_x, finish=finish, product=xla.matmul)))
     if may_unpack and len(x) >= unpacked.LEAST_TOKENS:
         return unpacked.linear(x, matrix, side, side_x, finish=finish)
@@ -146,11 +147,12 @@ def fused_moe(
     call = MoeCall(
         x.dtype, count, experts.shape[1], dim, width, activation, gate_up.layout, down.layout, partial, bool(added)
     )
-    if (kernel := call.record(backend)) == "xla":
+    if (kernel := call.record(backend)) in ("xla", "native"):
         x = fp8_inputs.as_multiplied(x, len(x), gate_up.layout, backend)
+    if kernel == "xla":
         return PartialSums.of(xla.fused_moe(x, *arrays[1:], activation=activation, partial=partial, added=added))
     if kernel == "native":
-        return PartialSums.of(native.fused_moe(*arrays, activation=activation, added=added))
+        return PartialSums.of(native.fused_moe(x, *arrays[1:], activation=activation, added=added))
     if kernel == "mosaic":
         from pallas_kernels.matmul import mosaic
 

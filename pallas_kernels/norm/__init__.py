@@ -52,7 +52,7 @@ def add_norm(
         others=len(others),
         branches=tuple(branch.steps for branch in update) if isinstance(update, tuple) else (),
     )
-    arrays = weight, update_weight, scalar, others
+    arrays = weight, update_weight, scalar, tuple(others)
     if (kernel := call.record(backend)) == "native":
         return native.add_norm(x, update, *arrays, eps=eps, offset=offset, dtype=dtype)
     if kernel == "xla":

@@ -65,6 +65,7 @@ def route_beside(
             return triton.route_beside(
                 x, matrix, logits, top_k, scales, finish=finish, renormalize=renormalize, gain=gain, backend=backend
             )
+        backend = Backend("xla")  # It stands in while a step is recorded.
     chosen = route(logits, top_k, scales, renormalize=renormalize, gain=gain, backend=backend)
     return *chosen, linear(x, matrix, finish=finish, backend=backend)[0]
 

@@ -13,12 +13,13 @@ from devtools.gpu_programs import A100, H100, SETUPS, gpu_programs
 from devtools.launches import compile_launches
 from devtools.no_device import abstract, gpu_mesh
 from devtools.shapes import LLAMA_8B, published_config
-from devtools.step_costs import MOST_TRAFFIC, OUTSIDE, Costs
+from devtools.step_costs import MOST_LAUNCHES, MOST_PREFILL_TRAFFIC, MOST_TRAFFIC, OUTSIDE, Costs
 from jaxserve.commands.plan import plan_deployment
 from jaxserve.config import EngineConfig
 from jaxserve.models import build_model
 from jaxserve.runner.program import inlined
 from jaxserve.runner.sampling import Masks, Stages
+from jaxserve.runner.shapes import Decoding
 from jaxserve.startup.memory import state_bytes_per_slot, workspace_bytes
 from jaxserve.weights.loading import weight_bytes
 from pallas_kernels.backend import Backend
@@ -26,28 +27,33 @@ from pallas_kernels.backend import Backend
 pytestmark = [pytest.mark.triton, pytest.mark.optimised, pytest.mark.usefixtures("no_compile_cache")]
 
 PERIODS = {"Qwen3.5-2B": 4, "Qwen3.5-35B-A3B-FP8": 4, "gemma-4-31B-it": 6}
-# Between them, these sizes have each mixer and each kind of MLP in a decoding step and in a step with prompts.
-IN_CI = {"Qwen3.5-2B": (1,), "Qwen3.5-35B-A3B-FP8": (1, 64, 8192), "gemma-4-31B-it": (1, 64)}
-PASS_THROUGH = {"parameter", "custom-call", "get-tuple-element", "bitcast"}
-# The most launches, by a step's tokens. From 17 on, a step also has the launches for prompts and the experts' sort.
-LAUNCHES = {
-    1: {
-        "attention + MLP": 12,  # Gemma's last layer has a launch of the final norm too.
-        "sliding + MLP": 11,
-        "gated delta + MLP": 10,
-        "attention + MoE": 14,
-        "gated delta + MoE": 13,
-        OUTSIDE: 25,
-    },
-    64: {
-        "attention + MLP": 12,
-        "sliding + MLP": 12,
-        "gated delta + MLP": 12,
-        "attention + MoE": 16,
-        "gated delta + MoE": 16,
-        OUTSIDE: 45,
-    },
+OTHER_PERIODS = {"gemma-4-26B-A4B-it": 6, "Qwen3-0.6B": 2, "Qwen3-30B-A3B": 2}
+# Decoding requests, with or without three drafts each, and a step of prompts.
+STEPS = {
+    "1": Decoding(1, 1, 1),
+    "1 with drafts": Decoding(4, 1, 4),
+    "64": Decoding(64, 64, 1),
+    "256": Decoding(256, 256, 1),
+    "256 with drafts": Decoding(1024, 256, 4),
+    "prefill": 8192,
 }
+# Between them, these have each mixer and each kind of MLP in a small step and in a large one.
+IN_CI = {
+    "Qwen3.5-2B": ("1",),
+    "Qwen3.5-35B-A3B-FP8": ("1", "256 with drafts", "prefill"),
+    "gemma-4-31B-it": ("1", "256"),
+}
+HEAVY = {
+    "Qwen3.5-2B": ("1 with drafts", "64", "256 with drafts", "prefill"),
+    "Qwen3.5-35B-A3B-FP8": ("64",),
+    "gemma-4-31B-it": ("64", "prefill"),
+    "gemma-4-26B-A4B-it": ("1", "256 with drafts"),
+    "Qwen3-0.6B": ("1",),
+    "Qwen3-30B-A3B": ("1", "256 with drafts"),
+}
+DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
+PASS_THROUGH = {"parameter", "custom-call", "get-tuple-element", "bitcast"}
+MOST_OUTSIDE = 45  # launches in no layer
 
 
 @functools.cache
@@ -60,18 +66,33 @@ def makers(hlo, dimensions):
     return set(re.findall(rf"= \w+\[{dimensions}\]\S* ([\w-]+)\(", hlo))
 
 
-def check_decode_step(costs):
-    assert {kind: count for kind, count in costs.launches().items() if count > LAUNCHES[costs.tokens][kind]} == {}
-    assert 1 <= costs.traffic().ratio <= MOST_TRAFFIC
+def check_decode_step(costs, most_launches):
+    launches = costs.launches()
+    print(launches, f"traffic {costs.traffic().ratio:.3f}")
+    assert launches.pop(OUTSIDE) <= MOST_OUTSIDE
+    assert {kind: count for kind, count in launches.items() if count > most_launches[kind.split()[-1]]} == {}
     assert costs.waste(H100.backend.multiprocessors) == {}
+    if costs.tokens <= 64:  # Beyond that, the products' own inputs and results count for more.
+        assert 1 <= costs.traffic().ratio <= MOST_TRAFFIC
 
 
-def check_forward_pass(model, capacity, programs, tokens):
-    compiled = compile_launches(programs.forward.whole.lower(tokens))
+def check_prefill(costs, lowered):
+    """Dense products are XLA's, whatever their weights' format, and are asked for 16-bit results."""
+    assert not any(launch.name == "linear_kernel" for launch in costs.compiled.launches)
+    results = re.findall(rf"dot_general.*-> tensor<{costs.tokens}x(\d+)x(\w+)>", lowered.as_text())
+    assert {dtype for width, dtype in results if int(width) >= 1024} == {"bf16"}
+    print(f"traffic {costs.prefill_ratio():.3f}")
+    assert 1 <= costs.prefill_ratio() <= MOST_PREFILL_TRAFFIC
+
+
+def check_forward_pass(model, capacity, programs, size, most_launches=MOST_LAUNCHES):
+    compiled = compile_launches(lowered := programs.forward.whole.lower(size))
     hlo, memory = compiled.executable.as_text(), compiled.executable.memory_analysis()
     assert compiled.thunks == ["CommandBuffer"]
-    if tokens in LAUNCHES:
-        check_decode_step(Costs(model, compiled, tokens))
+    if isinstance(size, Decoding):
+        check_decode_step(Costs(model, compiled, size.tokens), most_launches)
+    else:
+        check_prefill(Costs(model, compiled, size), lowered)
 
     pools = jax.tree.leaves(programs.forward.cache.pools)
     assert memory.alias_size_in_bytes >= sum(pool.size * pool.dtype.itemsize for pool in pools)
@@ -93,24 +114,34 @@ def case(*values, in_ci):
     return pytest.param(*values, marks=pytest.mark.slow if in_ci else pytest.mark.heavy)
 
 
-@pytest.mark.parametrize("tokens", [case(tokens, in_ci=tokens == 1) for tokens in (1, 64, 8192)])
-def test_llama_is_one_command_buffer_and_wastes_nothing(tokens):
-    check_forward_pass(*short_llama(), tokens)
+@pytest.mark.parametrize("step", [case(step, in_ci=step == "1") for step in ("1", "256", "prefill")])
+def test_llama_is_one_command_buffer_and_wastes_nothing(step):
+    check_forward_pass(*short_llama(), STEPS[step])
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens"),
-    [case(name, tokens, in_ci=tokens in IN_CI[name]) for name in PERIODS for tokens in (1, 64, 8192)],
+    ("name", "step"),
+    [case(name, step, in_ci=table is IN_CI) for table in (IN_CI, HEAVY) for name in table for step in table[name]],
 )
-def test_a_period_of_layers_is_one_command_buffer_and_wastes_nothing(shared_models, name, tokens):
-    whole, period = published_config(shared_models, name), published_config(shared_models, name, PERIODS[name])
-    check_forward_pass(*gpu_programs(whole, period), tokens)
+def test_a_period_of_layers_is_one_command_buffer_and_wastes_nothing(shared_models, name, step):
+    whole, period = (published_config(shared_models, name, depth) for depth in (None, (PERIODS | OTHER_PERIODS)[name]))
+    options = DRAFTS if "drafts" in step else {}
+    if "256" in step:  # The whole model may leave room for fewer.
+        whole, options = period, options | {"max_num_seqs": 256, "max_model_len": 8192}
+    check_forward_pass(*gpu_programs(whole, period, **options), STEPS[step])
+
+
+@pytest.mark.heavy
+def test_gemmas_per_layer_inputs_cost_four_more_launches(shared_models):
+    config = published_config(shared_models, "gemma-4-E2B-it", 6)
+    config["text_config"]["num_kv_shared_layers"] = 1
+    check_forward_pass(*gpu_programs(config), STEPS["1"], {"MLP": MOST_LAUNCHES["MLP"] + 4})
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ["Llama-3.1-8B-Instruct", *PERIODS])
 def test_so_is_the_model_at_full_depth(shared_models, name):
-    check_forward_pass(*gpu_programs(published_config(shared_models, name)), 64)
+    check_forward_pass(*gpu_programs(published_config(shared_models, name)), STEPS["64"])
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ KERNELS = {
     "moe": ("matmul.triton", "fused_moe"),
     "linear": ("matmul.triton", "linear"),
     "norm": ("norm.triton", "add_norm"),
+    "route_beside": ("route.triton", "route_beside"),
     **{name: (f"{name}.triton", name) for name in ("route", "causal_conv", "gated_delta")},
 }
 
@@ -201,6 +202,10 @@ def one_candidate_too_many(kernel, rules, **rest):
     return kernel(rules=rules._replace(top_k=rules.top_k + (rules.top_k == 20)), **rest)
 
 
+def unchanged(kernel, **arguments):
+    return kernel(**arguments)
+
+
 def raises(kernel, **arguments):
     raise RuntimeError("no kernel image is available")
 
@@ -241,6 +246,15 @@ def test_a_planted_fault_is_far_beyond_the_tolerance(plant, call, fault):
     for outcome in compare([call], INTERPRET, jax.devices()[0]):
         assert (outcome.passed, outcome.raised) == (False, None)
         assert outcome.error > 3 * call.tolerance
+
+
+@slow
+@pytest.mark.parametrize("fault", [unchanged, rounded_scales, not_renormalised])
+def test_so_is_one_in_either_half_of_a_shared_launch(plant, fault):
+    call = dataclasses.replace(ROUTE, scaled=True, gain=0.02, beside=LinearCall(BF16, 256, 512, BLOCK_FP8, "sums"))
+    plant("route_beside", fault)
+    (outcome,) = compare([call], INTERPRET, jax.devices()[0])
+    assert outcome.error > 3 * call.tolerance if fault is not unchanged else outcome.error <= call.tolerance / 3
 
 
 @pytest.mark.parametrize(
@@ -429,7 +443,20 @@ def test_the_check_calls_each_kernel_as_the_model_does(plant, monkeypatch, share
                 return leaf
             if isinstance(leaf, PartialSums):
                 return leaf.shape[1:]
-            by_token = "x", "q", "qkv", "experts", "weights", "cos", "sin", "slots", "logits", "peaks", "rules"
+            by_token = (
+                "x",
+                "side_x",
+                "q",
+                "qkv",
+                "experts",
+                "weights",
+                "cos",
+                "sin",
+                "slots",
+                "logits",
+                "peaks",
+                "rules",
+            )
             return leaf.shape[name in ("pool", "page_table", "state", "drafts", *by_token) :], leaf.dtype
 
         described = {
@@ -437,6 +464,7 @@ def test_the_check_calls_each_kernel_as_the_model_does(plant, monkeypatch, share
                 lambda leaf, name=name: essence(name, leaf), x, is_leaf=lambda x: isinstance(x, PartialSums)
             )
             for name, x in arguments.items()
+            if name != "decoding"
         }
         seen.add((kernel.__name__, repr(described)))
         return kernel(**arguments, **{"batch": batch} if batch else {})

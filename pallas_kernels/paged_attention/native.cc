@@ -12,7 +12,7 @@ constexpr int TILE_ROWS = REGISTERS == 32 ? 6 : 3;   // A tile's sums and one ro
 constexpr int TILE_VECTORS = 4, STRIP = TILE_VECTORS * LANES;  // keys that are widened at a time, and stay in L1
 constexpr int VALUE_STRIP = 64;
 constexpr int TASK_ROWS = 96;                        // tokens times query heads, which share each widened key
-constexpr int AHEAD = 32;                            // Pages lie apart, so rows are fetched this many before their turn.
+constexpr int AHEAD = 24;                            // Pages lie apart, so rows are fetched this many before their turn.
 constexpr int64_t MOST_PARTIALS = 16 << 20;          // floats
 
 struct Rows {
@@ -22,15 +22,27 @@ struct Rows {
   Rows from(int64_t row, int64_t column) const { return {(*this)[row] + column, stride}; }
 };
 
-template <int ROWS, int VECTORS> void multiply_tile(Rows a, Rows b, Rows out, int64_t depth, bool adds) {
+// Rows where they lie in the pool. Reading one fetches the same columns of a later one.
+template <class T> struct Pooled {
+  const T* const* rows;
+  int64_t column;
+  INLINE const T* operator[](int64_t row) const {
+    UNROLL for (int at = 0; at < STRIP; at += 64 / sizeof(T)) __builtin_prefetch(rows[row + AHEAD] + column + at);
+    return rows[row] + column;
+  }
+  Pooled from(int64_t row, int64_t columns) const { return {rows + row, column + columns}; }
+};
+
+template <int ROWS, int VECTORS, class Right> void multiply_tile(Rows a, Right b, Rows out, int64_t depth, bool adds) {
   Floats sums[ROWS][VECTORS];
   UNROLL for (int r = 0; r < ROWS; ++r)
     UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] = adds ? load(out[r] + v * LANES) : Floats{};
   for (int64_t k = 0; k < depth; ++k) {
     Floats left[ROWS];
     UNROLL for (int r = 0; r < ROWS; ++r) left[r] = splat(a[r][k]);
+    const auto* row = b[k];
     UNROLL for (int v = 0; v < VECTORS; ++v) {
-      Floats right = load(b[k] + v * LANES);
+      Floats right = load(row + v * LANES);
       UNROLL for (int r = 0; r < ROWS; ++r) sums[r][v] = fma(left[r], right, sums[r][v]);
     }
   }
@@ -38,14 +50,17 @@ template <int ROWS, int VECTORS> void multiply_tile(Rows a, Rows b, Rows out, in
     UNROLL for (int v = 0; v < VECTORS; ++v) store(out[r] + v * LANES, sums[r][v]);
 }
 
-// [rows, depth] by [depth, columns], for whole vectors of columns. Each sum runs in order, whatever the tile.
-template <int ROWS = TILE_ROWS>
-void multiply(Rows a, Rows b, Rows out, int64_t rows, int64_t columns, int64_t depth, bool adds) {
+// [rows, depth] by [depth, columns], for whole vectors of columns, or whole strips of a pool's.
+// Each sum runs in order, whatever the tile.
+template <int ROWS = TILE_ROWS, class Right>
+void multiply(Rows a, Right b, Rows out, int64_t rows, int64_t columns, int64_t depth, bool adds) {
   const int64_t whole = rows - rows % ROWS;
   for (int64_t column = 0; column < columns;) {
     const bool is_wide = column + STRIP <= columns;
-    auto tile = is_wide ? multiply_tile<ROWS, TILE_VECTORS> : multiply_tile<ROWS, 1>;
-    for (int64_t row = 0; row < whole; row += ROWS) tile(a.from(row, 0), b.from(0, column), out.from(row, column), depth, adds);
+    auto tile = multiply_tile<ROWS, TILE_VECTORS, Right>;
+    if constexpr (std::is_same_v<Right, Rows>) tile = is_wide ? tile : multiply_tile<ROWS, 1, Right>;
+    for (int64_t row = 0; row < whole; row += ROWS)
+      tile(a.from(row, 0), b.from(0, column), out.from(row, column), depth, adds);
     column += is_wide ? STRIP : LANES;
   }
   if constexpr (ROWS > 1)
@@ -92,6 +107,7 @@ struct Attention {
   explicit Attention(const Call& call);
   Range visible(int64_t sequence, int64_t token) const;
   template <class Visit> void each_task(Visit visit) const;
+  template <class T> void locate(const Task& task, Range positions, const T** keys) const;
   template <class T> void attend(const Task& task) const;
   void merge(Rows softmaxes, Rows others, int64_t rows) const;
   void finish(const Task& task, Rows softmaxes) const;
@@ -153,6 +169,20 @@ template <class Visit> void Attention::each_task(Visit visit) const {
   }
 }
 
+// The key at each position, or the nearest of the task's own.
+template <class T> void Attention::locate(const Task& task, Range positions, const T** keys) const {
+  const int32_t* pages = table.as<int32_t>() + table_rows.as<int32_t>()[task.sequence] * table.dims[1];
+  for (int64_t position = positions.begin; position < positions.end;) {
+    const int64_t own = min(max(position, task.keys.begin), task.keys.end - 1), offset = own & (page_size - 1);
+    const int64_t page = pages[own >> __builtin_ctzll(page_size)];
+    require(uint64_t(page) < uint64_t(pool.dims[0]), "a page lies outside the pool");
+    const T* key = pool.as<const T>() + ((page * 2 * kv_heads + task.head) * page_size + offset) * size;
+    const int64_t run = own == position ? min(page_size - offset, min(positions.end, task.keys.end) - own) : 1;
+    for (int64_t i = 0; i < run; ++i) *keys++ = key + i * size;
+    position += run;
+  }
+}
+
 template <class T> void Attention::attend(const Task& task) const {
   static thread_local Scratch scratch;
   const int64_t rows = task.tokens.size() * group, plane = kv_heads * page_size * size;
@@ -170,14 +200,7 @@ template <class T> void Attention::attend(const Task& task) const {
     merged[row][total] = 0;
   }
 
-  const int32_t* pages = table.as<int32_t>() + table_rows.as<int32_t>()[task.sequence] * table.dims[1];
-  auto key_at = [&, shift = __builtin_ctzll(page_size)](int64_t position) {  // The nearest of the task's own.
-    position = min(max(position, task.keys.begin), task.keys.end - 1);
-    const int64_t page = pages[position >> shift];
-    require(uint64_t(page) < uint64_t(pool.dims[0]), "a page lies outside the pool");
-    return pool.as<const T>() + page * 2 * plane + (task.head * page_size + (position & (page_size - 1))) * size;
-  };
-  auto fetch = [bytes = size * int64_t(sizeof(T))](const T* row) {
+  auto fetch = [bytes = size * int64_t(sizeof(T))](const T* row) __attribute__((always_inline)) {
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(reinterpret_cast<const char*>(row) + at);
   };
 
@@ -187,8 +210,14 @@ template <class T> void Attention::attend(const Task& task) const {
     const int64_t first = begin - begin % LANES, count = end - first, width = round_up(count, LANES);
     const Rows own = partial ? Rows{std::exchange(partial, partial + rows * stride), stride} : latest;
     const T* order[2 * SEGMENT + AHEAD];  // the rows as they are read: keys, values, and the next keys
-    for (int64_t i = 0; i < width; ++i) order[width + i] = (order[i] = key_at(first + i)) + plane;
-    for (int64_t i = 0; i < AHEAD; ++i) order[2 * width + i] = key_at(end + i);
+    locate(task, {first, first + width}, order);
+    for (int64_t i = 0; i < width; ++i) order[width + i] = order[i] + plane;
+    locate(task, {end, end + AHEAD}, order + 2 * width);
+    for (int64_t position = end; position < min(end + SEGMENT, task.keys.end); position += page_size) {
+      const T* key;  // The first read in a page must also find it, so that starts a whole segment early.
+      locate(task, {position, position + 1}, &key);
+      __builtin_prefetch(key), __builtin_prefetch(key + plane);
+    }
     if (begin == task.keys.begin)
       for (int i = 0; i < AHEAD; ++i) fetch(order[i]);
 
@@ -224,6 +253,10 @@ template <class T> void Attention::attend(const Task& task) const {
 
     for (int64_t strip = 0; strip < count; strip += VALUE_STRIP) {
       const int64_t depth = min(VALUE_STRIP, count - strip), channels = size;
+      if (rows <= 2 * TILE_ROWS && size % STRIP == 0) {  // Too few to pay for a widened copy.
+        multiply(scores.from(0, strip), Pooled<T>{order + width + strip, 0}, own, rows, size, depth, strip > 0);
+        continue;
+      }
       for (int64_t i = 0; i < depth; ++i) {
         const T* value = order[width + strip + i];
         fetch(order[width + strip + i + AHEAD]);

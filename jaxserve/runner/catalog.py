@@ -50,7 +50,7 @@ class Catalog:
         self.shapes, self.weights, self._structure = shapes, shapes.weights(model), jax.tree.structure(model)
         self._hidden_size, self._dtype = model.hidden_size, model.dtype
         self._options, self._is_native = device.cpu_options(model.dtype), device.is_native
-        tokens, self.row_ladder = ladders(capacity, model, device.is_gpu)
+        tokens, self.row_ladder = ladders(capacity, model, device)
         always_proposes = not drafter or drafter.is_free
         self.sizes = StepSizes(capacity, tokens, joins_programs=device.joins_programs, always_proposes=always_proposes)
         self.token_ladder = self.sizes.tokens

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jaxserve.engine.plan import ON_DEVICE, Capacity, Plan
 from jaxserve.models.base import CausalLM
+from jaxserve.runner.device import Device
 from jaxserve.weights.loading import weight_bytes
 
 SCORING_ROWS = 16  # Prompt logprobs are computed this many positions at a time, which bounds their logits.
@@ -63,16 +64,17 @@ def gpu_rungs(budget: int) -> tuple[int, ...]:
     return tuple(sorted({*doubling.sizes, *(size for size in _HALF_STEPS if size < budget)}))
 
 
-def ladders(capacity: Capacity, model: CausalLM, is_gpu: bool) -> tuple[Ladder, Ladder]:
+def ladders(capacity: Capacity, model: CausalLM, device: Device) -> tuple[Ladder, Ladder]:
     """The sizes for a step's tokens, and for its sampled rows."""
     width, most_rows = capacity.drafts + 1, row_capacity(capacity.max_num_seqs)
-    if is_gpu:  # The head takes as long as reading it does, so more sizes would only slow start-up.
+    if device.is_gpu:  # The head takes as long as reading it does, so more sizes would only slow start-up.
         spare_rows = (2, 8, 32) if capacity.drafts else (2, 4, 8, 32)
         return Ladder(gpu_rungs(capacity.max_num_batched_tokens)), Ladder.doubling(1, most_rows, spare_rows)
     # Each size takes seconds to compile, which is not worth it to shorten a step of under a millisecond.
     smallest = max(1, min(SCORING_ROWS, _MILLISECOND_OF_WEIGHTS // weight_bytes(model)))
+    spare_tokens = (2, 8, 64, 256) if device.is_native else (64,)  # The native products and attention skip padding.
     return (  # Each size adds half a second even to a warm start.
-        Ladder.doubling(smallest, capacity.max_num_batched_tokens, (64,)),
+        Ladder.doubling(smallest, capacity.max_num_batched_tokens, spare_tokens),
         Ladder.doubling(-(-smallest // width), most_rows, (8,)),
     )
 

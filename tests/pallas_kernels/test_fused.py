@@ -18,7 +18,7 @@ from pallas_kernels.paged_attention import RaggedBatch
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.route import route, route_beside
 from tests.support.fused_cases import CASES, OPERATIONS, as_terms, errors, totals
-from tests.support.kernel_backends import TRITON, XLA
+from tests.support.kernel_backends import ON_CPU, TRITON, XLA
 from tests.support.moe_cases import TOLERANCE, dequantized, relative_error, shaped
 from tests.support.targets import assert_suits, every_target
 
@@ -75,10 +75,12 @@ def test_the_rotations_reference_matches_numpy():
     assert relative_error(written, expected) <= TOLERANCE["float32"]
 
 
-@pytest.mark.triton
+@pytest.mark.parametrize(
+    "backend", [*ON_CPU, pytest.param(TRITON, marks=pytest.mark.triton)], ids=lambda each: each.name
+)
 @pytest.mark.parametrize(("operation", "name"), [(operation, name) for operation in CASES for name in CASES[operation]])
-def test_matches_the_reference(operation, name):
-    for dtype, error in errors(operation, name, TRITON):
+def test_matches_the_reference(operation, name, backend):
+    for dtype, error in errors(operation, name, backend):
         assert error <= TOLERANCE[dtype]
 
 

@@ -272,6 +272,8 @@ def _backend(kernels: Name | Literal["auto"], device: jax.Device) -> Backend:
     else:
         backend = choose_backend(kernels)
     try:
+        if backend.name == "native" and not native.is_built():
+            logger.info("Building the native CPU kernels. Later starts find them in %s.", native.cache_folder())
         backend.prepare()
     except native.UnavailableError as error:
         problem = f"The native CPU kernels are not available, because {error}."

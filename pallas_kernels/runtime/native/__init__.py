@@ -17,7 +17,7 @@ import numpy as np
 from pallas_kernels.runtime.native.build import PREBUILT, Build, Instructions, UnavailableError
 from pallas_kernels.runtime.native.machine import instruction_sets, thread_count
 
-__all__ = ["COMPILER_OPTIONS", "Instructions", "UnavailableError", "call", "instructions", "library", "threads"]
+__all__ = ["COMPILER_OPTIONS", "Instructions", "UnavailableError", "call", "instructions", "is_built", "library", "threads"]
 
 # What little XLA does between the kernels stays on the caller's thread, since theirs are awake on the other cores.
 COMPILER_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -50,6 +50,11 @@ def library() -> ctypes.CDLL:
     return _loaded()[0]
 
 
+def is_built() -> bool:
+    """Whether `library` would need no compiler."""
+    return any(_found(_build(each)) for each in instruction_sets())
+
+
 def instructions() -> Instructions:
     return _loaded()[1]
 
@@ -75,7 +80,7 @@ def _loaded() -> tuple[ctypes.CDLL, Instructions, int]:
     problems, count = [], thread_count()
     for each in instruction_sets():  # An old compiler lacks the newest.
         try:
-            loaded = ctypes.CDLL(str(_built(Build(each, sanitize=bool(os.environ.get("JAXSERVE_SANITIZE"))))))
+            loaded = ctypes.CDLL(str(_found(build := _build(each)) or build.into(_writable_folder())))
         except (UnavailableError, OSError) as error:
             problems.append(str(error))
         else:
@@ -84,14 +89,21 @@ def _loaded() -> tuple[ctypes.CDLL, Instructions, int]:
     raise UnavailableError(problems[-1])
 
 
-def _built(build: Build) -> Path:
+@functools.cache
+def _build(instructions: Instructions) -> Build:
+    return Build(instructions, sanitize=bool(os.environ.get("JAXSERVE_SANITIZE")))
+
+
+def _found(build: Build) -> Path | None:
+    paths = PREBUILT / build.name, cache_folder() / build.name
+    return next((path for path in paths if os.access(path, os.R_OK)), None)
+
+
+def _writable_folder() -> Path:
     folder = cache_folder()
-    for path in (PREBUILT / build.name, folder / build.name):
-        if os.access(path, os.R_OK):
-            return path
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK | os.X_OK):
         folder = Path(tempfile.mkdtemp(prefix="jaxserve-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return build.into(folder)
+    return folder

@@ -81,11 +81,15 @@ MOSAIC = {
 }
 
 
-def tile_sizes(backend: Backend, itemsize: int, dim: int) -> TileSizes:
+def tile_sizes(backend: Backend, itemsize: int, dim: int, *, converts: bool = False) -> TileSizes:
+    """`converts` is for a cache of another type than the queries'."""
     table = backend.row_of(SIXTEEN_BIT)
     # The interpreter keeps the 16-bit tiles in float32, so that exact tests cover the tiles that serve real traffic.
     if itemsize == 4 and not backend.interpreted:
         table = FLOAT32
     if dim > max(table):
         raise ValueError(f"the Triton attention kernel takes head sizes up to {max(table)}, not {dim}")
-    return table[min(size for size in table if size >= dim)]
+    decode, prefill = table[min(size for size in table if size >= dim)]
+    if converts and dim > 256 and prefill.rows > 32:  # A taller tile leaves no registers for that.
+        prefill = prefill._replace(rows=32, warps=8)
+    return TileSizes(decode, prefill)

@@ -78,11 +78,17 @@ def self_attention(
 
 
 def plan_launches(
-    batch: RaggedBatch, result: jax.ShapeDtypeStruct, kv_heads: int, window: int | None, backend: Backend
+    batch: RaggedBatch,
+    result: jax.ShapeDtypeStruct,
+    kv_heads: int,
+    window: int | None,
+    backend: Backend,
+    *,
+    converts: bool = False,
 ) -> list[tuple[LaunchConfig, int, Work]]:
     """For the decodes, and then any prefills: the tile, the programs that each part takes, and the work."""
     (tokens, heads, dim), end, launches = result.shape, 0, list[tuple[LaunchConfig, int, Work]]()
-    for size in tile_sizes(backend, result.dtype.itemsize, dim)[: 1 + batch.has_prefills(tokens)]:
+    for size in tile_sizes(backend, result.dtype.itemsize, dim, converts=converts)[: 1 + batch.has_prefills(tokens)]:
         copies = kv_heads * _padded(dim) // size.columns(_padded(dim))
         work = plan_work(
             batch,
@@ -116,7 +122,8 @@ def _attend(
     backend: Backend,
 ) -> Array:
     (_, heads, dim), (_, _, kv_heads, page_size, _) = result.shape, pool.shape
-    launches, refs = plan_launches(batch, result, kv_heads, window, backend), list[jax.Ref]()
+    launches = plan_launches(batch, result, kv_heads, window, backend, converts=pool.dtype != result.dtype)
+    refs: list[jax.Ref] = []
     partial_rows = launches[-1][2].end * kv_heads
     partials = (jax.ShapeDtypeStruct((max(partial_rows, 1), width), jnp.float32) for width in (dim, 2))
     for size, copies, work in launches:

@@ -101,17 +101,18 @@ def attention_kernel(
             keys, values = _load_block(cache, pages, key, None, d, column, queries.dtype, KV_HEADS, PAGE, DIM, HAS_E4M3)
             peak, total, acc = _accumulate(_score(queries, keys, COLUMNS), values, peak, total, acc, scale)
 
-    last = position
+    youngest = 0
     if TWO_WAY:
-        last += tl.load(ahead + row // GROUP, mask=row < end_row, other=0)
+        youngest = -tl.load(ahead + row // GROUP, mask=row < end_row, other=0)[:, None]
     inner_blocks = inner_end - inner_begin
     for index in range(first_block, end_block - inner_blocks):  # The blocks on both sides of the inner ones.
         key = tl.where(index < inner_begin, index, index + inner_blocks) * KEYS + tl.arange(0, KEYS)
         owned = (key >= begin) & (key < end)  # Other slots may hold NaN, which a weight of zero would not hide.
         keys, values = _load_block(cache, pages, key, owned, d, column, queries.dtype, KV_HEADS, PAGE, DIM, HAS_E4M3)
-        visible = key[None, :] <= last[:, None]
+        age = position[:, None] - key[None, :]
+        visible = age >= youngest
         if WINDOW:
-            visible &= key[None, :] > position[:, None] - WINDOW
+            visible &= age < WINDOW
         scores = tl.where(visible, _score(queries, keys, COLUMNS), float("-inf"))
         peak, total, acc = _accumulate(scores, values, peak, total, acc, scale)
 

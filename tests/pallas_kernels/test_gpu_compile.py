@@ -31,7 +31,7 @@ def check_kernels(capability, dim, dtype, *, heads=32, kv_heads=8, page_size=16,
     for kernel in kernels:
         assert_suits(kernel, capability)
         assert kernel.spilled_bytes <= 8 * fp8 or dtype == "float32", kernel  # ptxas may trade two for occupancy.
-    for kernel, size in zip(kernels[3:5], tile_sizes(backend, q.dtype.itemsize, dim), strict=True):
+    for kernel, size in zip(kernels[3:5], tile_sizes(backend, q.dtype.itemsize, dim, converts=fp8), strict=True):
         if dtype == "float32":
             assert kernel.tensor_core is None
         else:

@@ -93,14 +93,13 @@ def delta_decode_kernel(
                 memory *= decay
                 update = beta * (v - tl.sum(k[:, None] * memory, 0))
                 memory += k[:, None] * update[None, :]
-                if DRAFTS:
-                    if token == settled - 1:
-                        tl.store(home, memory, mask=owned)
-                    if token >= settled:
-                        place = own + (token - settled) * (HEADS * HELD)
-                        tl.store(place + d, k, mask=in_key)
-                        tl.store(place + KEY_DIM + column, update, mask=in_value)
-                        tl.store(place + (HELD - 1), decay)
+                if token == settled - 1:
+                    tl.store(home, memory, mask=owned)
+                if DRAFTS and token >= settled:
+                    entry = own + (token - settled) * (HEADS * HELD)
+                    tl.store(entry + d, k, mask=in_key)
+                    tl.store(entry + KEY_DIM + column, update, mask=in_value)
+                    tl.store(entry + (HELD - 1), decay)
                 # Read again, now from the nearest cache: it would not fit in registers beside the state and the key.
                 q = tl.load(queries + d, mask=in_key, other=0.0, eviction_policy="evict_first").to(tl.float32)
                 result = tl.sum(q[:, None] * memory, 0) * q_scale
@@ -108,8 +107,6 @@ def delta_decode_kernel(
                     result *= tl.rsqrt(tl.sum(result * result, 0) / VALUE_DIM + EPS) * scale
                 target = out + (token * HEADS + head) * VALUE_DIM + column
                 tl.store(target, result.to(out.dtype.element_ty), mask=in_value)
-            if not DRAFTS:
-                tl.store(home, memory, mask=owned)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from jaxserve.commands.plan import describe_gpu
 from jaxserve.config import EngineConfig
 from jaxserve.runner.catalog import Catalog
 from jaxserve.runner.device import Device
+from jaxserve.runner.sharing import Sharing
 from jaxserve.startup.memory import plan_capacity
 from jaxserve.startup.resolve import describe_model
 from jaxserve.weights.hub import find_checkpoint
@@ -25,6 +26,10 @@ def gpu_programs(config, shortened=None, device=H100, cuda="13.0.0", checkpoint=
     whole = describe_model(engine, config, checkpoint=checkpoint)
     capacity = plan_capacity(engine, whole, device)
     model = describe_model(engine, shortened, checkpoint=checkpoint) if shortened else whole
+    if capacity.pages_per_block:  # Fewer layers may make other blocks, or none.
+        sharing = Sharing.of(model, capacity.page_size)
+        if not sharing or (sharing.pages_per_block, sharing.stride) != (capacity.pages_per_block, capacity.stride):
+            capacity = dataclasses.replace(capacity, pages_per_block=0, stride=1)
     mesh = gpu_mesh(device.backend.capability, engine.tensor_parallel_size, cuda=cuda)
     return model, capacity, Catalog(engine, model, capacity, device, mesh)
 

@@ -30,6 +30,11 @@ def scales_count(scales: CacheScales | None, kv_heads: int) -> int:
     return count
 
 
+def or_zero(first_page: Array | None) -> Array:
+    """A value and not a constant of the kernel, so that the layers which share an array share a build too."""
+    return jnp.asarray(np.zeros(1, np.int32)) if first_page is None else first_page
+
+
 def pool_dtype(dtype: DTypeLike, backend: Backend) -> np.dtype:
     """The type to allocate a pool of `dtype` keys and values with.
 

@@ -13,12 +13,14 @@ from jaxserve.runner.device import Device
 from jaxserve.runner.hosts import Hosts
 from jaxserve.startup.device import choose_backend, outside_allocator, rounded_budget, with_fp8_prefill
 from jaxserve.startup.memory import (
+    DISPLACED,
     DoesNotFitError,
     bytes_per_token,
     fit_model,
     gib,
     image_bytes,
     pool_bytes,
+    tokens_displaced,
     workspace_bytes,
 )
 from jaxserve.startup.resolve import describe_model, resolve_model
@@ -30,6 +32,11 @@ _POOL_LABELS = {
     "sliding_attention": "sliding-window pages",
     "recurrent_state": "recurrent state",
     "snapshots": "recurrent snapshots",
+}
+_SHARED_LABELS = {
+    "full_attention": "cache, for every layer",
+    "recurrent_state": "rest of slots' state",
+    "snapshots": "rest of snapshots",
 }
 
 
@@ -50,6 +57,7 @@ class Deployment:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     cache_tokens: int | None = None
+    displaced_tokens: int | None = None  # of those, by each request's sliding window or recurrent state
     full_length_requests: int | None = None
     vision_bytes: int | None = None  # of the weights and the workspace
     why_no_images: str | None = None  # if the model has a tower, and it cannot be served
@@ -57,13 +65,15 @@ class Deployment:
 
     def as_text(self) -> str:
         sizes = {"budget": self.budget_bytes, "weights": self.weight_bytes, "workspace": self.workspace_bytes}
-        sizes |= {_POOL_LABELS[name]: size for name, size in (self.pool_bytes or {}).items()}
+        labels = _POOL_LABELS | (_SHARED_LABELS if self.displaced_tokens else {})
+        sizes |= {labels[name]: size for name, size in (self.pool_bytes or {}).items()}
         card = _card(self.gpu, self.gpu_memory_gib)
         lines = [f"{'Fits' if self.fits else 'Does not fit'} on {self.devices} x {card.name}. On each:"]
         lines += [f"  {label:22}{gib(size):>11}" for label, size in sizes.items() if size is not None]
         if self.fits:
             lines += [
                 f"The KV cache holds {self.cache_tokens:,} tokens.",
+                *[f"{DISPLACED} {self.displaced_tokens:,} of those."] * bool(self.displaced_tokens),
                 f"Requests at once: up to {self.max_num_seqs:,}, or {self.full_length_requests:,} at the full length "
                 f"of {self.max_model_len:,} tokens.",
             ]
@@ -104,6 +114,7 @@ def plan_deployment(config: EngineConfig, gpu: str, memory_gib: float | None = N
         max_model_len=capacity.max_model_len,
         max_num_seqs=capacity.max_num_seqs,
         cache_tokens=capacity.pools[0].num_pages * capacity.page_size,
+        displaced_tokens=tokens_displaced(capacity),
         full_length_requests=_full_length_requests(capacity),
         vision_bytes=weight_bytes(model) - weight_bytes(model.without_tower()) + image_bytes(model, capacity),
         why_no_images=None if model.tower or model.why_no_images == ONLY_TEXT else model.why_no_images,
@@ -139,5 +150,8 @@ def _wider_split(config: EngineConfig, checkpoint: Checkpoint, device: Device) -
 def _full_length_requests(capacity: Capacity) -> int:
     """While they decode, when a sliding layer needs only its window."""
     length, run = capacity.max_model_len, 1 + 2 * capacity.drafts
-    fitting = (pool.num_pages // pages_at_peak(length, pool.window, run, capacity.page_size) for pool in capacity.pools)
+    pages = [pages_at_peak(length, pool.window, run, capacity.page_size) for pool in capacity.pools]
+    if capacity.pages_per_block:
+        pages = [pages[0] + tokens_displaced(capacity) // capacity.page_size]
+    fitting = (pool.num_pages // count for pool, count in zip(capacity.pools, pages, strict=False))
     return min(capacity.max_num_seqs, *fitting)

@@ -118,13 +118,13 @@ class SchedulingOptions:
         shown_default="the model's",
     )
     max_num_seqs: int | None = option(
-        None, "requests that run at once", POSITIVE, shown_default="256 on a GPU, 32 on CPU"
+        None, "requests that run at once", POSITIVE, shown_default="256 on a GPU, 32 on CPU; fewer if memory is short"
     )
     max_num_batched_tokens: Size | None = option(
         None,
         "tokens in one step",
         POSITIVE,
-        shown_default="8192 on a GPU, or 2048 if the weights leave under 12 GiB; 512 on CPU",
+        shown_default="8192 on a GPU, or 2048 if it has little memory to spare; 512 on CPU",
     )
     gpu_memory_utilization: float = option(
         0.92,

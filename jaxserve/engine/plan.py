@@ -57,11 +57,17 @@ class Capacity:
     # Unless 0, a sliding-window page or a recurrent state has no memory of its own, but takes the place of this many
     # full-attention pages: a block.
     pages_per_block: int = 0
+    stride: int = 1  # On the device, a block is this many of the other kind's entries, in each array.
     step_costs: StepCosts | None = None  # by which drafting turns itself down; with none it never does
 
     @property
     def blocks(self) -> int:
         return self.pools[0].num_pages // self.pages_per_block
+
+    @property
+    def strides(self) -> list[int]:
+        """For each pool, what the device's page table holds for page 1."""
+        return [self.stride if pool.window else 1 for pool in self.pools]
 
     @property
     def largest_step(self) -> int:

@@ -170,7 +170,7 @@ class Memory(NamedTuple):
 class Stats:
     running: int = 0
     waiting: int = 0
-    cache_usage: float = 0.0  # of the fullest pool, from 0 to 1
+    cache_usage: float = 0.0  # of the blocks, or else of the fullest pool, from 0 to 1
     preemptions: int = 0  # this and the rest count from the start
     corrupted: int = 0
     compilations: int = 0  # after warm-up

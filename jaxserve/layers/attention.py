@@ -1,5 +1,5 @@
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxserve.errors import StartupError
-from jaxserve.layers.cache import PagedCache, StepContext
+from jaxserve.layers.cache import PagedCache, Pages, StepContext
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.norm import NormStyle, RMSNorm
 from jaxserve.layers.rotary import Rotation
@@ -56,10 +56,11 @@ class Attention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: jax.Array, pool: jax.Array, rotation: Rotation, step: StepContext
-    ) -> tuple[PartialSums, jax.Array]:
+        self, x: jax.Array, pages: jax.Array | Pages, rotation: Rotation, step: StepContext
+    ) -> tuple[PartialSums, Any]:
         """[T, D] gives [T, D], and the pool with this step's keys and values in it."""
         style, cache, tokens = self.style, self.cache, len(x)
+        pool, first_page = pages if isinstance(pages, Pages) else (pages, None)
         table, writes = step.paging[cache.window]
         projected, heads = self.qkv.sums(x, step), self.heads(step.split)
         q_weight, k_weight = (None if norm is None else value(norm.weight) for norm in (self.q_norm, self.k_norm))
@@ -77,9 +78,12 @@ class Attention(nnx.Module):
             dtype=self.dtype,
             scale=style.scale or cache.head_dim**-0.5,
             window=cache.window,
+            first_page=first_page,
             backend=step.backend,
         )
-        return self.out.sums(attended.reshape(tokens, -1), step), pool
+        return self.out.sums(attended.reshape(tokens, -1), step), pool if first_page is None else Pages(
+            pool, first_page
+        )
 
     def heads(self, split: Split) -> Heads:
         """One device's."""

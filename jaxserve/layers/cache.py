@@ -35,6 +35,14 @@ class StateCache:
 class States(NamedTuple):
     arrays: tuple[jax.Array, ...]  # as in `StateCache.entries`
     held: tuple[jax.Array, ...]  # [slots, most drafts, ...] as in `StateCache.held`; none without drafts
+    homes: jax.Array | None = None  # [slots] each one's entry of the last array, if that is not the slot's own number
+
+
+class Pages(NamedTuple):
+    """A layer's cache, in an array that other layers have pages in too."""
+
+    pool: jax.Array
+    first: jax.Array  # [1] the page from which its table counts
 
 
 Cache = PagedCache | StateCache

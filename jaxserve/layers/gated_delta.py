@@ -85,5 +85,6 @@ class GatedDelta(nnx.Module):
             backend=backend,
             norm=norm,
             drafts=second,
+            homes=states.homes,
         )
         return self.out.sums(y.reshape(len(x), -1), step), States((recent, memory), (*inputs, *updates))

@@ -127,8 +127,8 @@ def begin(
         settled = settled.at[live_slots].set(starts + counts - rows.column("drafts"), mode="drop")
     pool_of, slot_of, entry_of, page_of = new_pages.T
     pages = [
-        table.at[jnp.where(pool_of == number, slot_of, nowhere), entry_of].set(page_of, mode="drop")
-        for number, table in enumerate(tables.pages)
+        table.at[jnp.where(pool_of == number, slot_of, nowhere), entry_of].set(page_of * stride, mode="drop")
+        for number, (table, stride) in enumerate(zip(tables.pages, static.capacity.strides, strict=True))
     ]
 
     placed = Placed.of(slots, starts, counts, layout.tokens, pages, static.capacity.page_size, longest)

@@ -75,7 +75,7 @@ class Catalog:
     def all(self) -> list[Program]:
         passes = [program for each in (self.forward, self.pooling, self.tower) if each for program in each.programs]
         if not self.generates:
-            return [*passes, *self.adapters.programs, self.set_page_tables, self.copy_state]
+            return [*passes, *self.adapters.programs, self.set_page_tables, self.set_home, self.copy_state]
         others = [program for program in vars(self).values() if isinstance(program, Program)]
         joined = [*self.joined.decode.values(), *self.joined.sample.values()] if self.joined else []
         return [*passes, *joined, *others, *self.adapters.programs]
@@ -238,10 +238,17 @@ class Catalog:
             lambda _: (cache.tables, upload(), rows),
             updates=True,
         )
+        homes, stride = cache.tables.homes, capacity.stride
+        self.set_home = Program(
+            functools.partial(caches.set_home, stride=stride),
+            (1,) * bool(homes),
+            lambda _: (cache.tables, upload(), upload()),
+            updates=True,
+        )
         self.copy_state = Program(
-            caches.copy_state,
+            functools.partial(caches.copy_state, stride=stride),
             (1,) * bool(capacity.snapshots),
-            lambda _: (cache, upload(), upload()),
+            lambda _: (cache, upload(2), upload(2)),
             updates=True,
             options=GRAPH_OPTIONS,
         )

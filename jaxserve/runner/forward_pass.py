@@ -110,7 +110,8 @@ class ForwardPass:
         options = on_cpu if device.is_native else GRAPH_OPTIONS
         whole = Program(forward_pass, sizes, whole_arguments, updates=True, recycles=True, sized=True, options=options)
         self._results: dict[StepSize, ForwardOutput] = {}  # the last of each size
-        self.whole = whole if device.joins_programs or device.is_native else None
+        is_whole = device.joins_programs or device.is_native or capacity.pages_per_block  # Views exist only inside one.
+        self.whole = whole if is_whole else None
         parts = dict.fromkeys([self._begin, *(program for program, *_ in self._layers), self._end])
         self.programs = [self.whole] if self.whole else list(parts)
 
@@ -140,11 +141,10 @@ class ForwardPass:
         packed: Any,
     ) -> tuple[CacheState, ForwardOutput]:
         tables, activations = callable_of(self._begin)(cache.tables, weights, upcoming, packed)
-        pools, tapped = list(cache.pools), [activations.x] * self._taps.count(0)
+        cache, tapped = cache._replace(tables=tables), [activations.x] * self._taps.count(0)
         for depth, (program, places, at) in enumerate(self._layers, 1):
-            pools[at], x = callable_of(program)(
-                pools[at], [weights[place] for place in places], tables.pages, activations
-            )
-            activations = activations._replace(x=x)
+            own = [weights[place] for place in places]
+            pool, x = callable_of(program)(cache.read(at), own, tables.pages, activations)
+            cache, activations = cache.write(at, pool), activations._replace(x=x)
             tapped += [x] * self._taps.count(depth)
-        return CacheState(pools, tables), callable_of(self._end)(weights, activations, tapped)
+        return cache, callable_of(self._end)(weights, activations, tapped)

@@ -63,6 +63,7 @@ class DeviceRunner:
         self._settings = np.zeros(capacity.max_num_seqs, SETTINGS)  # by slot
         self._adapter_slots = np.zeros(capacity.max_num_seqs, np.int32)  # likewise
         self._is_pooled = np.zeros(capacity.max_num_seqs, bool)  # by slot
+        self._blocks = np.zeros(capacity.max_num_seqs + (capacity.snapshots or 0), np.int32)  # by slot, then snapshot
         self._forwarded: _Forwarded | None = None
         self._decoded: Download | None = None
         self._uploaded: tuple[bytes, Any] = b"", None
@@ -102,7 +103,8 @@ class DeviceRunner:
             self._decoded = self._decode(decode, size, plan)
             return
         self._forwarded = self._forward(programs.sizes.forward_for(plan), plan)
-        for slot, snapshot, _ in plan.saves:
+        for slot, snapshot, block in plan.saves:
+            self._blocks[self._capacity.max_num_seqs + snapshot] = block or 0
             self._copy_state(slot, self._capacity.max_num_seqs + snapshot)
 
     def sample(self, plan: Plan, constraints: Mapping[int, Constraint]) -> Callable[[], Result]:
@@ -128,6 +130,7 @@ class DeviceRunner:
         hit = [(0, [0])] * len(capacity.pools) * capacity.caches_prefixes
         sampling = Sampling(1, presence_penalty=int(programs.generates))
         admission = Admission(0, sampling, 0, [0], [], hit, 0 if capacity.snapshots else None)
+        admission = admission._replace(block=0 if programs.set_home.sizes else None)
         ladder, smallest = programs.row_ladder, programs.sizes.forward[0]
         scoring = dataclasses.replace(_IDLE, to_score=np.zeros((1, 2), np.int32))
         with_drafts = dataclasses.replace(_IDLE, drafts=np.array([capacity.drafts]))
@@ -251,8 +254,12 @@ class DeviceRunner:
             rows = np.zeros((len(admission.pages), self.state.cache.tables.pages[0].shape[1]), np.int32)
             for row, (first, pages) in zip(rows, admission.pages, strict=True):
                 row[first : first + len(pages)] = pages
+            rows *= np.array(self._capacity.strides, np.int32)[:, None]
             tables, _ = programs.set_page_tables[1](self.state.cache.tables, *self._staged(slot, rows))
             self._set_tables(tables)
+        if admission.block is not None:
+            self._blocks[slot] = admission.block
+            self._set_tables(programs.set_home[1](self.state.cache.tables, *self._staged(slot, admission.block))[0])
         if admission.snapshot is not None:
             self._copy_state(self._capacity.max_num_seqs + admission.snapshot, slot)
         if self.state.history is not None:
@@ -277,7 +284,8 @@ class DeviceRunner:
         self.state = self.state._replace(cache=self.state.cache._replace(tables=tables))
 
     def _copy_state(self, source: int, target: int) -> None:
-        cache, _ = self._programs.copy_state[1](self.state.cache, *self._staged(source, target))
+        ends = (np.array([end, self._blocks[end]], np.int32) for end in (source, target))
+        cache, _ = self._programs.copy_state[1](self.state.cache, *self._staged(*ends))
         self.state = self.state._replace(cache=cache)
 
     def _install_adjustments(self, admission: Admission) -> None:

@@ -6,6 +6,7 @@ import logging
 from jaxserve.engine.request import ONLY_TEXT
 from jaxserve.lora.slots import slot_bytes
 from jaxserve.startup.cache_dtype import describe_cache_dtype
+from jaxserve.startup.memory import DISPLACED, tokens_displaced
 from jaxserve.startup.sized import SizedModel
 from jaxserve.weights.naming import packings_of
 from pallas_kernels.backend import OPERATIONS
@@ -42,6 +43,8 @@ def announce(sized: SizedModel) -> None:
         capacity.max_num_seqs,
         capacity.max_num_batched_tokens,
     )
+    if displaced := tokens_displaced(capacity):
+        logger.info("%s %d of those.", DISPLACED, displaced)
     if about_the_cache := describe_cache_dtype(model):
         logger.info(about_the_cache)
     if capacity.adapter_slots:

@@ -19,6 +19,7 @@ from jaxserve.models.base import CausalLM
 from jaxserve.runner.device import Device
 from jaxserve.runner.drafters import choose_drafter
 from jaxserve.runner.shapes import gpu_rungs, row_capacity
+from jaxserve.runner.sharing import Sharing
 from jaxserve.runner.tower_pass import most_patches
 from jaxserve.startup.costs import step_costs
 from jaxserve.weights.loading import weight_bytes
@@ -27,8 +28,11 @@ from jaxserve.weights.weight import part_bytes
 _CPU_CACHE_BYTES = 1 << 29  # The host has other uses for its memory.
 _GPU_HEADROOM_BYTES = 1 << 30  # for cuBLAS, autotuning, split attention and the allocator's fragments
 _ROOMY_BYTES = 12 << 30  # With less beside the weights, the workspace of large steps would leave little for the cache.
+_LOGIT_SETS = 6  # between sampling stages
+_SHORT_REQUEST = 128  # tokens. More slots than the memory has requests of this length would only cost workspace.
 _BURST = 4
 _QUICK_STEP_SECONDS = 2.5e-3  # Launching takes about a millisecond. Longer bursts would keep a new request waiting.
+DISPLACED = "A request's sliding window or recurrent state takes the room of up to"
 WITHOUT_TOWER = "If you send no images, --language-model-only frees the vision tower's weights and workspace."
 
 
@@ -38,12 +42,15 @@ class DoesNotFitError(StartupError):
 
 def fit_model(config: EngineConfig, model: CausalLM, device: Device) -> tuple[CausalLM, Capacity]:
     """Leaves out a tower that does not fit, unless an option asks for images."""
+    wants_images = "image" in config.limit_mm_per_prompt or config.mm_processor_kwargs
     try:
-        return model, plan_capacity(config, model, device)
+        capacity = plan_capacity(config, model, device)
+        if model.tower is None or wants_images or not _lacks_states(model, capacity, device):
+            return model, capacity
     except DoesNotFitError as error:
         if model.tower is None:
             raise
-        if "image" in config.limit_mm_per_prompt or config.mm_processor_kwargs:
+        if wants_images:
             raise DoesNotFitError(f"{error} {WITHOUT_TOWER}") from None
     model = model.without_tower()
     model.why_no_images = (
@@ -51,6 +58,13 @@ def fit_model(config: EngineConfig, model: CausalLM, device: Device) -> tuple[Ca
         "--mm-processor-kwargs."
     )
     return model, plan_capacity(config, model, device)
+
+
+def _lacks_states(model: CausalLM, capacity: Capacity, device: Device) -> bool:
+    """Whether the blocks hold fewer recurrent states than a third of the memory beside the weights would."""
+    if not (capacity.pages_per_block and (state := state_bytes_per_slot(model))):
+        return False
+    return capacity.blocks < min(capacity.max_num_seqs, (device.memory - weight_bytes(model)) // 3 // state)
 
 
 def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capacity:
@@ -64,14 +78,15 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
     page_size = config.block_size
     if page_size < 16 or page_size & (page_size - 1):
         raise StartupError(f"--block-size must be a power of two from 16, not {page_size}.")
-    seqs = config.max_num_seqs or (256 if device.is_gpu else 32)
     drafter = choose_drafter(config)
     drafts, lookahead = (drafter.drafts, drafter.lookahead) if drafter else (0, 0)
-    weights, state = weight_bytes(model), state_bytes_per_slot(model, drafts)
-    usual = 512 if not device.is_gpu else 8192 if device.memory - weights >= _ROOMY_BYTES else 2048
-    tokens = min(config.max_num_batched_tokens or usual, seqs * length)
-    if state and not config.max_num_seqs:  # Slots are paid for whether or not they are used, so leave most for pages.
-        seqs = max(1, min(seqs, (device.memory - weights) // 3 // state))
+    weights, sharing = weight_bytes(model), _choose_sharing(config, model, device)
+    in_block = sharing.state_bytes if sharing else 0
+    state, spare = state_bytes_per_slot(model, drafts) - in_block, device.memory - weights
+    seqs = config.max_num_seqs or (256 if device.is_gpu else 32)
+    tokens = min(config.max_num_batched_tokens or (_usual_step(model, spare) if device.is_gpu else 512), seqs * length)
+    if not config.max_num_seqs:
+        seqs = max(1, min(seqs, _useful_slots(model, spare, drafts, sharing, seqs)))
     limits = Capacity(
         length, min(seqs, tokens), tokens, page_size, (), config.enable_prefix_caching, None, drafts, lookahead
     )
@@ -102,8 +117,10 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
             f"or {remedy}."
         )
 
-    sizer, snapshot_bytes = _PoolSizer(model, limits), state_bytes_per_slot(model)
-    snapshots = _wanted_snapshots(limits, device, room // snapshot_bytes, snapshot_bytes) if snapshot_bytes else 0
+    whole_state = state_bytes_per_slot(model)
+    snapshots = _wanted_snapshots(limits, device, room // whole_state, whole_state) if whole_state else 0
+    sizer = _BlockSizer(model, limits, sharing, snapshots) if sharing else _PoolSizer(model, limits)
+    snapshot_bytes = whole_state - in_block
     if config.num_gpu_blocks_override and config.kv_cache_memory_bytes:
         raise StartupError("--num-gpu-blocks-override and --kv-cache-memory-bytes both size the cache. Give one.")
     if config.num_gpu_blocks_override:
@@ -118,7 +135,7 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
             raise DoesNotFitError(
                 f"The KV cache cannot hold a request of {length} tokens: it has room for {longest}. {shorter}{remedy}."
             )
-        sizer = _PoolSizer(model, dataclasses.replace(limits, max_model_len=longest))
+        sizer.limits = dataclasses.replace(sizer.limits, max_model_len=longest)
 
     if config.num_gpu_blocks_override:
         pools = sizer.pools(config.num_gpu_blocks_override)
@@ -139,6 +156,29 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
     return dataclasses.replace(sizer.limits, pools=pools, snapshots=snapshots)
 
 
+def _choose_sharing(config: EngineConfig, model: CausalLM, device: Device) -> Sharing | None:
+    """The flags that size the cache count pages, so the kinds that they leave out keep memory of their own."""
+    is_fixed = config.num_gpu_blocks_override or (config.kv_cache_memory_bytes and state_bytes_per_slot(model))
+    return Sharing.of(model, config.block_size) if device.is_gpu and not is_fixed else None
+
+
+def _usual_step(model: CausalLM, spare: int) -> int:
+    """On a GPU. A sliding layer holds all of a step's tokens, however narrow its window."""
+    sliding = sum(size for window, size in page_bytes(model, 8192).items() if window)
+    return 8192 if spare - sliding >= _ROOMY_BYTES else 2048
+
+
+def _useful_slots(model: CausalLM, spare: int, drafts: int, sharing: Sharing | None, most: int) -> int:
+    """A slot is paid for whether or not it is used, so slots leave most of the memory for pages."""
+    state = state_bytes_per_slot(model, drafts)
+    apart = spare // 3 // state if state else most
+    if not sharing:
+        return apart
+    fixed = state - sharing.state_bytes + 4 * (_LOGIT_SETS * (drafts + 1) + 2) * model.vocab_size
+    short = state + sum(page_bytes(model, _SHORT_REQUEST).values())
+    return max(apart if state else 0, min(spare // 3 // fixed, spare // short))
+
+
 def _wanted_snapshots(limits: Capacity, device: Device, room: int, size: int) -> int:
     """Two for each slot, within an eighth of the memory that the model leaves. `room` counts snapshots."""
     if not limits.caches_prefixes:
@@ -151,7 +191,7 @@ def workspace_bytes(model: CausalLM, limits: Capacity, device: Device) -> int:
     """Everything but weights and pools, at the largest step, counting each value as four bytes."""
     activations = limits.largest_step * (model.activation_width + 6 * model.hidden_size)
     activations *= 2 if limits.adapter_slots else 1  # An adapter's term lies beside each product.
-    logits = 6 * row_capacity(limits.max_num_seqs) * (limits.drafts + 1) * model.vocab_size  # between sampling stages
+    logits = _LOGIT_SETS * row_capacity(limits.max_num_seqs) * (limits.drafts + 1) * model.vocab_size
     tables = limits.max_num_seqs * (2 * model.vocab_size + 2 * limits.max_model_len // limits.page_size)
     history = 3 * limits.max_num_seqs * limits.max_model_len if limits.drafts and not model.draft_model else 0
     passing = 4 * (activations + logits) + unpacked_bytes(model, limits.largest_step, device.backend)
@@ -172,12 +212,22 @@ def image_bytes(model: CausalLM, limits: Capacity) -> int:
 
 
 def pool_bytes(model: CausalLM, capacity: Capacity) -> dict[str, int]:
+    """Blocks count as full attention's pages, whatever they hold."""
+    sharing = Sharing.of(model, capacity.page_size) if capacity.pages_per_block else None
+    in_block = sharing.state_bytes if sharing else 0
     sizes, per_page = {"full_attention": 0, "sliding_attention": 0}, page_bytes(model, capacity.page_size)
-    for pool in capacity.pools:
+    for pool in capacity.pools[: 1 if sharing else None]:
         sizes["sliding_attention" if pool.window else "full_attention"] += pool.num_pages * per_page[pool.window]
-    sizes["recurrent_state"] = capacity.max_num_seqs * state_bytes_per_slot(model, capacity.drafts)
-    sizes["snapshots"] = (capacity.snapshots or 0) * state_bytes_per_slot(model)
+    sizes["recurrent_state"] = capacity.max_num_seqs * (state_bytes_per_slot(model, capacity.drafts) - in_block)
+    sizes["snapshots"] = (capacity.snapshots or 0) * (state_bytes_per_slot(model) - in_block)
     return {name: size for name, size in sizes.items() if size}
+
+
+def tokens_displaced(capacity: Capacity) -> int:
+    """From full attention's pages, by a decoding request's window or recurrent state. 0 unless those take blocks."""
+    window, run = capacity.pools[-1].window, 1 + 2 * capacity.drafts
+    blocks = pages_at_peak(capacity.max_model_len, window, run, capacity.page_size) if window else 1
+    return blocks * capacity.pages_per_block * capacity.page_size
 
 
 def cache_windows(model: CausalLM) -> tuple[int | None, ...]:
@@ -188,7 +238,7 @@ def cache_windows(model: CausalLM) -> tuple[int | None, ...]:
 def state_bytes_per_slot(model: CausalLM, drafts: int = 0) -> int:
     caches = [cache for cache in model.caches if isinstance(cache, StateCache)]
     entries = [dims for cache in caches for dims in cache.entries]
-    entries += [(drafts, *dims) for cache in caches for dims in cache.held]
+    entries += [(drafts, *dims) for cache in caches for dims in cache.held if drafts]
     return 4 * sum(math.prod(model.split.shape(dims)) for dims in entries)
 
 
@@ -217,6 +267,8 @@ def _paged(model: CausalLM) -> list[PagedCache]:
 
 
 class _PoolSizer:
+    """For kinds that each have memory of their own."""
+
     def __init__(self, model: CausalLM, limits: Capacity) -> None:
         self.limits = limits
         self._page_bytes = page_bytes(model, limits.page_size)
@@ -243,10 +295,10 @@ class _PoolSizer:
         return self.pools(too_many - 1, share)
 
     def longest_request(self, budget: int) -> int:
-        def needed(length: int) -> int:
-            return sum(self._peak(length, window) * size for window, size in self._page_bytes.items())
+        return bisect.bisect_right(range(self.limits.max_model_len + 1), budget, key=self._request_bytes) - 1
 
-        return bisect.bisect_right(range(self.limits.max_model_len + 1), budget, key=needed) - 1
+    def _request_bytes(self, length: int) -> int:
+        return sum(self._peak(length, window) * size for window, size in self._page_bytes.items())
 
     def _peak(self, length: int, window: int | None) -> int:
         chunk = self.limits.largest_step + self.limits.drafts  # Drafts in flight may yet be taken back.
@@ -256,6 +308,35 @@ class _PoolSizer:
         """Every request at its longest. Only one at a time can be in the middle of a whole step's chunk."""
         decoding = pages_at_peak(self.limits.max_model_len, window, 1 + 2 * self.limits.drafts, self.limits.page_size)
         return peak + (self.limits.max_num_seqs - 1) * decoding
+
+
+class _BlockSizer(_PoolSizer):
+    """For two kinds that draw on one pool of blocks."""
+
+    def __init__(self, model: CausalLM, limits: Capacity, sharing: Sharing, snapshots: int) -> None:
+        limits = dataclasses.replace(limits, pages_per_block=sharing.pages_per_block, stride=sharing.stride)
+        super().__init__(model, limits)
+        self._snapshots = snapshots
+        self._window = cache_windows(model)[-1]  # None if the other kind is recurrent
+        self._block_bytes = sharing.pages_per_block * self._page_bytes[None]
+
+    def bytes(self, pools: tuple[PoolLayout, ...]) -> int:
+        return pools[0].num_pages * self._page_bytes[None]
+
+    def largest_pools(self, budget: int) -> tuple[PoolLayout, ...]:
+        length, slots, window = self.limits.max_model_len, self.limits.max_num_seqs, self._window
+        others = self._most(window, self._peak(length, window)) if window else slots + self._snapshots
+        most = slots * self._full_blocks(length) + others
+        blocks = min(max(budget, self._request_bytes(length)) // self._block_bytes, most)
+        full = PoolLayout(blocks * self.limits.pages_per_block)
+        return (full, PoolLayout(blocks, window)) if window else (full,)
+
+    def _request_bytes(self, length: int) -> int:
+        others = self._peak(length, self._window) if self._window else 1
+        return (self._full_blocks(length) + others) * self._block_bytes
+
+    def _full_blocks(self, length: int) -> int:
+        return -(-self._peak(length, None) // self.limits.pages_per_block)
 
 
 def gib(size: int) -> str:

@@ -33,6 +33,7 @@ def gated_delta(
     backend: Backend,
     norm: GatedNorm | None = None,  # for the outputs
     drafts: Drafts | None = None,  # It holds their unit keys, updates and decays, [R, most drafts, Hv, K + V + 1].
+    homes: Array | None = None,  # [R] int32: each slot's entry of `state`, which may then have any count of them
 ) -> tuple[Array, ...]:  # [T, Hv, V] in qkv's dtype, the state, and with drafts what is now held
     """Sequence s continues from slot `table_rows[s]`, or from zeros if this step holds all of its tokens.
 
@@ -48,14 +49,14 @@ def gated_delta(
     if drafts is not None:
         drafts.check(batch, (heads, key_size + value_size + 1))
     most_drafts, eps = 0 if drafts is None else drafts.held.shape[1], None if norm is None else norm.eps
-    kernel = DeltaCall(qkv.dtype, qkv.shape[1], heads, key_size, value_size, most_drafts, eps).record(backend)
-    if kernel == "native":
-        return native.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, norm, drafts)
+    call = DeltaCall(qkv.dtype, qkv.shape[1], heads, key_size, value_size, most_drafts, eps, homes is not None)
+    if (kernel := call.record(backend)) == "native":
+        return native.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, norm, drafts, homes)
     if kernel == "xla":
-        return xla.gated_delta(qkv, a.total(), b.total(), a_log, dt_bias, state, batch, norm, drafts)
+        return xla.gated_delta(qkv, a.total(), b.total(), a_log, dt_bias, state, batch, norm, drafts, homes)
     from pallas_kernels.gated_delta import triton  # Triton is optional, so it is imported on first use.
 
-    return triton.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, norm, drafts, backend=backend)
+    return triton.gated_delta(qkv, a, b, a_log, dt_bias, state, batch, norm, drafts, homes, backend=backend)
 
 
 def _check(

@@ -25,10 +25,11 @@ class DeltaCall(Call):
     value_size: int
     drafts: int = 0  # the most that a slot holds
     eps: float | None = None  # of the gated norm, if there is one
+    is_lodged: bool = dataclasses.field(default=False, repr=False)  # whether slots have `homes`
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
-        return [cls(dtype, 2048, 8, 128, 128, drafts=3, eps=1e-6)]
+        return [cls(dtype, 2048, 8, 128, 128, drafts=3, eps=1e-6, is_lodged=True)]
 
     def sample(self, step: Step, backend: Backend) -> Sample:
         """The decay is slow, so that the old state still counts after many tokens."""
@@ -52,7 +53,12 @@ class DeltaCall(Call):
             return (entries / math.sqrt(self.key_size)).at[..., -1].add(0.8)
 
         def with_norm(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-            return lambda *inputs, drafts: function(*inputs[:6], inputs[7], norm=inputs[6], drafts=drafts, **options)
+            def call(*inputs: Any, drafts: Any) -> Any:
+                last = len(inputs[5]) - 1  # That slot is not judged. Each of the others has its neighbour's entry.
+                homes = np.append(np.roll(range(last), 1), last).astype(np.int32) if self.is_lodged else None
+                return function(*inputs[:6], inputs[7], norm=inputs[6], drafts=drafts, homes=homes, **options)
+
+            return call
 
         kernel, truth = with_norm(gated_delta.gated_delta, backend=backend), with_norm(reference.gated_delta)
         return recurrent(draw, held, kernel, truth, step, state=5, most_drafts=self.drafts)

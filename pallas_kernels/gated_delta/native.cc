@@ -66,7 +66,7 @@ void to_length(float length, float* x, int64_t size) {
 }
 
 struct Rule {
-  const Array out, state;
+  const Array out, state, homes;  // Without `homes`, slot s has entry s of the state.
   const int64_t tokens, heads, key_dim, value_dim, padded, entry;
   const Runs runs;
   const Terms qkv, a, b, gate;
@@ -77,9 +77,10 @@ struct Rule {
   static Array own(const Call& call, int index) { return call.input(Runs::INPUTS + 1 + index); }  // after the state
 
   explicit Rule(const Call& call)
-      : out(call.output(0)), state(call.output(1)), tokens(out.dims[0]), heads(state.dims[1]), key_dim(state.dims[2]),
+      : out(call.output(0)), state(call.output(1)), homes(own(call, 7)),
+        tokens(out.dims[0]), heads(state.dims[1]), key_dim(state.dims[2]),
         value_dim(state.dims[3]), padded(round_up(value_dim, STRIP)), entry(key_dim + value_dim + 1),
-        runs(call, tokens, state.dims[0]), qkv(own(call, 0), 1, 0, own(call, 0).dims[1]),
+        runs(call, tokens, (homes ? homes : state).dims[0]), qkv(own(call, 0), 1, 0, own(call, 0).dims[1]),
         a(own(call, 1), 1, call.integer("a_start"), heads), b(own(call, 2), 1, call.integer("b_start"), heads),
         gate(own(call, 5), 1, call.integer("gate_start"), heads * value_dim), a_log(own(call, 3)), dt_bias(own(call, 4)),
         norm_weight(own(call, 6)), held(runs.most_drafts ? call.output(2) : Array{}),
@@ -88,6 +89,10 @@ struct Rule {
     out.expect(out.type, {tokens, heads, value_dim});
     a_log.expect(Type::f32, {heads});
     dt_bias.expect(Type::f32, {heads});
+    if (homes) {
+      const int32_t* first = homes.expect(Type::i32, {homes.dims[0]}).as<int32_t>();
+      for (int64_t slot = 0; slot < homes.dims[0]; ++slot) require(0 <= first[slot] && first[slot] < state.dims[0], "a home lies outside the state");
+    }
     if (gate.array) norm_weight.expect(Type::f32, {value_dim});
     if (held) held.expect(Type::f32, {held.dims[0], runs.most_drafts, heads, entry});
     require(key_heads > 0 && heads % key_heads == 0, "the queries, keys and values do not fit the state");
@@ -128,7 +133,8 @@ struct Rule {
     const bool in_place = run.end - run.start == 1 && padded == value_dim;
     static thread_local Scratch scratch;
     float* copy = scratch.get<float>(key_dim * padded + BLOCK * 2 * (key_dim + padded));
-    float* home = state.as<float>() + (run.slot * heads + head) * key_dim * value_dim;
+    const int64_t index = homes ? homes.as<int32_t>()[run.slot] : run.slot;
+    float* home = state.as<float>() + (index * heads + head) * key_dim * value_dim;
     auto strip = [&](int64_t column) {
       return in_place ? Strip{home + column, key_dim, value_dim} : Strip{copy + column * key_dim, key_dim, STRIP};
     };

@@ -46,6 +46,7 @@ def gated_delta(
     *,
     norm: GatedNorm | None = None,
     drafts: Drafts | None = None,
+    homes: Array | None = None,
 ) -> tuple[Array, ...]:
     _, heads, key_dim, value_dim = state.shape
     qk, values = jnp.split(qkv.astype(jnp.float32), [qkv.shape[1] - heads * value_dim], axis=1)
@@ -64,5 +65,8 @@ def gated_delta(
     def apply(memory: Array, held: Array) -> Array:
         return memory * held[:, -1:, None] + held[:, :key_dim, None] * held[:, None, key_dim:-1]
 
-    out, *pools = token_by_token(step, apply, jnp.zeros_like(values), state, batch, drafts)
+    by_slot = state if homes is None else state[homes]
+    out, *pools = token_by_token(step, apply, jnp.zeros_like(values), by_slot, batch, drafts)
+    if homes is not None:
+        pools[0] = jnp.asarray(state).at[homes].set(pools[0])
     return (out if norm is None else norm(out)).astype(qkv.dtype), *pools

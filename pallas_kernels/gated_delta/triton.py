@@ -33,6 +33,7 @@ def gated_delta(
     batch: RaggedBatch,
     norm: GatedNorm | None,
     drafts: Drafts | None,
+    homes: Array | None,
     *,
     backend: Backend,
 ) -> tuple[Array, ...]:
@@ -53,12 +54,13 @@ def gated_delta(
     gates: dict[str, Any] = {"A_STRIDE": a.array.shape[1], "A_START": a.start}
     gates |= {"B_STRIDE": b.array.shape[1], "B_START": b.start}
 
+    lodged, homes = homes is not None, batch.table_rows if homes is None else homes  # or unread
     pools = [jax.new_ref(pool) for pool in ([state] if drafts is None else [state, drafts.held])]
     # Sequences take turns on a few lanes. That still fills the card, and few programs are spare in a small batch.
     starts, sequences, lanes = batch.query_starts, len(batch.kv_lengths), backend.multiprocessors // 4
     (out,) = launch(
         delta_decode_kernel,
-        *(qkv, a.array, b.array, a_log, dt_bias, starts, batch.kv_lengths, batch.table_rows, pools[0]),
+        *(qkv, a.array, b.array, a_log, dt_bias, starts, batch.kv_lengths, batch.table_rows, homes, pools[0]),
         *(gate.array, a_log if norm is None else norm.weight),
         *((starts, starts, a_log) if drafts is None else (drafts.counts, drafts.accepted, pools[1])),  # or unread
         out_types=(jax.ShapeDtypeStruct((tokens, heads, value_dim), qkv.dtype),),
@@ -71,6 +73,7 @@ def gated_delta(
         COLUMNS=next_power_of_two(value_dim),
         DRAFTS=0 if drafts is None else drafts.held.shape[1],
         NORMS=norm is not None,
+        LODGED=lodged,
         EPS=0.0 if norm is None else float(norm.eps),
         GATE_STRIDE=gate.array.shape[1],
         GATE_START=gate.start,
@@ -108,7 +111,7 @@ def gated_delta(
     out_ref = jax.new_ref(out)
     launch(
         delta_scan_kernel,
-        *(qkv, mixes, scales, prefills, count, pools[0], out_ref),
+        *(qkv, mixes, scales, prefills, count, homes, pools[0], out_ref),
         grid=(cdiv(value_dim, columns), heads, lanes := min(len(prefills), backend.multiprocessors // 8)),
         warps=size.scan_warps,
         stages=size.scan_stages,
@@ -119,6 +122,7 @@ def gated_delta(
         tokens=tokens,
         CHUNK=size.chunk,
         STAGES=size.scan_stages,
+        LODGED=lodged,
         **shape,
     )
     out = jax.freeze(out_ref)

@@ -24,7 +24,8 @@ def delta_decode_kernel(
     query_starts,  # [SEQUENCES + 1]
     kv_lengths,  # [SEQUENCES]
     slots,  # [SEQUENCES]
-    state,  # [R, Hv, K, V]
+    homes,  # [R] each slot's entry of the state, if LODGED
+    state,  # [any, Hv, K, V]
     gate,  # [T, GATE_STRIDE], with the Hv * V columns from GATE_START on
     norm_weight,  # [V]
     draft_counts,  # [SEQUENCES]
@@ -42,6 +43,7 @@ def delta_decode_kernel(
     LANES: tl.constexpr,
     DRAFTS: tl.constexpr,  # the most that a slot holds
     NORMS: tl.constexpr,
+    LODGED: tl.constexpr,
     EPS: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
     GATE_START: tl.constexpr,
@@ -63,7 +65,8 @@ def delta_decode_kernel(
         if DRAFTS:
             settled, accepted = end - tl.load(draft_counts + sequence), tl.load(accepted_counts + sequence)
         if (start < end) & (end - start <= DECODE_TOKENS):
-            home, owned, memory = _load_state(state, slot, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
+            lodging = tl.load(homes + slot).to(tl.int64) if LODGED else slot
+            home, owned, memory = _load_state(state, lodging, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
             own = held + (slot * (DRAFTS * HEADS) + head) * HELD
             if DRAFTS:
                 for draft in tl.range(accepted, disable_licm=True):
@@ -186,7 +189,8 @@ def delta_scan_kernel(
     scales,  # [Hv, 4, T]
     spans,  # [sequences, 4]
     count,  # [1]
-    state,  # [R, Hv, K, V]
+    homes,  # [R] each slot's entry of the state, if LODGED
+    state,  # [any, Hv, K, V]
     out,  # [T, Hv, V]
     tokens,
     WIDTH: tl.constexpr,
@@ -199,6 +203,7 @@ def delta_scan_kernel(
     LANES: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
+    LODGED: tl.constexpr,
 ) -> None:
     """One program advances COLUMNS columns of one head, chunk by chunk, for every LANES-th sequence."""
     head = tl.program_id(1)
@@ -207,7 +212,8 @@ def delta_scan_kernel(
         span, i = spans + index * 4, tl.arange(0, CHUNK)
         d, column = tl.arange(0, PADDED_KEY_DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         slot, resumed = tl.load(span + 3).to(tl.int64), tl.load(span + 2) > 0
-        home, owned, memory = _load_state(state, slot, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
+        lodging = tl.load(homes + slot).to(tl.int64) if LODGED else slot
+        home, owned, memory = _load_state(state, lodging, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
         values, scale = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM, scales + head * 4 * tokens
         end = tl.load(span + 1)
         # With stages named here, Triton also fetches ahead the loads that feed no product.

@@ -36,6 +36,7 @@ def gated_delta(
     batch: RaggedBatch,
     norm: GatedNorm | None,
     drafts: Drafts | None,
+    homes: Array | None,
 ) -> tuple[Array, ...]:
     tokens, (_, heads, key_dim, value_dim) = len(qkv), state.shape
     spare = CHUNK_TOKENS - 1 if batch.has_prefills(tokens) else 0
@@ -57,6 +58,7 @@ def gated_delta(
         def visit(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             out, state = carry
             first, end, position, slot = _slice(table, index, 1)[0]
+            slot = _home(slot, homes)
             rows = [_slice(array, first, width) for array in inputs]
             if width > 1:  # Rows of zeros leave the state as it is, and hide a neighbour's NaN.
                 live = jnp.arange(width) < end - first
@@ -78,7 +80,7 @@ def gated_delta(
                 held = lax.dynamic_update_slice(held, kept[None, None], (slot, token - first, 0, 0))
                 return _update(out, result, token), held, memory
 
-            return lax.fori_loop(first, end, step, (*carry, _slice(state, slot, 1)[0]))[:2]
+            return lax.fori_loop(first, end, step, (*carry, _slice(state, _home(slot, homes), 1)[0]))[:2]
 
         ends = batch.query_starts[1:]
         table, count = _chosen(jnp.stack([ends - drafts.counts, ends, batch.table_rows], 1), drafts.counts > 0)
@@ -86,7 +88,7 @@ def gated_delta(
 
     decodes, count = spans(1, DECODE_TOKENS, 1)
     if drafts is not None:
-        state = _catch_up(state, batch, drafts)
+        state = _catch_up(state, batch, drafts, homes)
         decodes, count = _chosen(decodes, (drafts.rank(batch, decodes[:, 0]) < 0) & (jnp.arange(len(decodes)) < count))
     carry = jnp.zeros_like(inputs[1]), state
     if batch.has_prefills(tokens):
@@ -99,12 +101,16 @@ def gated_delta(
     return (out if norm is None else norm(out)).astype(qkv.dtype), *pools
 
 
+def _home(slot: Array, homes: Array | None) -> Array:
+    return slot if homes is None else _slice(homes, slot, 1)[0]
+
+
 def _chosen(table: Array, kept: Array) -> tuple[Array, Array]:
     """The table with those rows first, and their count."""
     return table[jnp.argsort(~kept, stable=True)], kept.sum()
 
 
-def _catch_up(state: Array, batch: RaggedBatch, drafts: Drafts) -> Array:
+def _catch_up(state: Array, batch: RaggedBatch, drafts: Drafts, homes: Array | None) -> Array:
     """Applies the accepted drafts, in one pass over each state that has any."""
     key_dim, rank = state.shape[2], jnp.arange(drafts.held.shape[1])[:, None]
     is_due = (drafts.accepted > 0) & (jnp.diff(batch.query_starts) > 0)
@@ -116,7 +122,8 @@ def _catch_up(state: Array, batch: RaggedBatch, drafts: Drafts) -> Array:
         decays = jnp.where(rank < accepted, held[..., -1], 1)
         later = jnp.where((rank < rank.T)[..., None], decays, 1).prod(1)  # [D, Hv]: of the drafts after each
         added = _einsum("dhk,dhv->hkv", held[..., :key_dim] * later[..., None], held[..., key_dim:-1])
-        return _update(state, decays.prod(0)[:, None, None] * _slice(state, slot, 1) + added, slot)
+        home = _home(slot, homes)
+        return _update(state, decays.prod(0)[:, None, None] * _slice(state, home, 1) + added, home)
 
     return lax.fori_loop(0, count, visit, state)
 

@@ -1,5 +1,6 @@
 """Store a step's keys and values in the paged KV cache, straight from the layer's projection."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
@@ -26,6 +27,7 @@ def rotate_and_write(
     *,
     heads: Heads,
     dtype: DTypeLike | None = None,  # the model's, if the pool's values have another
+    first_page: Array | None = None,  # [1] int32: the page from which `slots` count
     backend: Backend,
 ) -> tuple[Array, Array]:  # the queries [T, H, K] in `dtype`, and the pool
     """Normalises and rotates queries and keys, in float32, and stores keys and values.
@@ -35,13 +37,15 @@ def rotate_and_write(
     rest = cos, sin, slots, q_weight, k_weight, scales
     call, terms = describe(pool, projected, *rest, heads=heads, dtype=dtype), PartialSums.of(projected)
     dtype = call.dtype
-    if (kernel := call.record(backend)) == "native":
+    if (kernel := call.record(backend)) != "triton" and first_page is not None:
+        rest = cos, sin, jnp.where(slots < 0, -1, slots + first_page * call.page_size), q_weight, k_weight, scales
+    if kernel == "native":
         return native.rotate_and_write(pool, terms, *rest, heads=heads, dtype=dtype)
     if kernel == "xla":
         return reference.rotate_and_write(pool, terms.total(), *rest, heads=heads, dtype=dtype)
     from pallas_kernels.kv_write import triton  # Triton is optional, so it is imported on first use.
 
-    return triton.rotate_and_write(pool, terms, *rest, heads=heads, dtype=dtype, backend=backend)
+    return triton.rotate_and_write(pool, terms, *rest, heads=heads, dtype=dtype, first_page=first_page, backend=backend)
 
 
 def describe(

@@ -34,9 +34,10 @@ class WriteCall(PoolCall):
 
     def sample(self, step: Step, backend: Backend) -> Sample:
         heads, size, pages = self.heads, self.head_size, step.tokens // self.page_size + 2
-        slots = np.random.default_rng(0).permutation(pages * self.page_size)[: step.tokens].astype(np.int32)
+        slots = np.random.default_rng(0).permutation((pages - 1) * self.page_size)[: step.tokens].astype(np.int32)
         slots[step.live :] = -1
         held, how = self.held, dict[str, Any](heads=heads, dtype=self.dtype)
+        first_page: Any = np.ones(1, np.int32)
 
         def draw(noise: Noise) -> tuple[Any, ...]:
             pool = encode(noise(pages, 2, self.kv_heads, self.page_size, size), held, self.dtype)
@@ -48,10 +49,15 @@ class WriteCall(PoolCall):
             queries, pool = (each.view(value_dtype(each)).reshape(-1, size) for each in results)
             return queries, pool if self.cache is None else self._within_a_code(pool)
 
+        def run_reference(*inputs: Any) -> tuple[jax.Array, jax.Array]:
+            pool, projected, cos, sin, slots, *rest = totals(inputs)
+            slots = jnp.where(slots < 0, -1, slots + self.page_size)
+            return by_head(reference.rotate_and_write(pool, projected, cos, sin, slots, *rest, **how))
+
         return Sample(
             draw,
-            functools.partial(kv_write.rotate_and_write, **how, backend=backend),
-            lambda *inputs: by_head(reference.rotate_and_write(*totals(inputs), **how)),
+            functools.partial(kv_write.rotate_and_write, **how, first_page=first_page, backend=backend),
+            run_reference,
             lambda pool, *rest: (pool.view(pool_dtype(held, backend)), *rest),
             by_head,
             state=0,

@@ -16,7 +16,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.kv_write.heads import Heads
 from pallas_kernels.norm.triton import inverse_rms
 from pallas_kernels.partial_sums import PartialSums
-from pallas_kernels.pool import CacheScales, saturation, value_dtype
+from pallas_kernels.pool import CacheScales, or_zero, saturation, value_dtype
 from pallas_kernels.runtime.launch import launch, next_power_of_two
 from pallas_kernels.triton_partial_sums import load_sum
 from pallas_kernels.triton_pool import encode
@@ -89,6 +89,7 @@ def rotate_and_write(
     *,
     heads: Heads,
     dtype: np.dtype,
+    first_page: Array | None,
     backend: Backend,
 ) -> tuple[Array, Array]:
     (_, _, kv_heads, _, dim), tokens = pool.shape, len(slots)
@@ -105,6 +106,7 @@ def rotate_and_write(
         sin,
         slots,
         *(cos if unread is None else unread for unread in (q_weight, k_weight, *(scales or (None, None)), pool_ref)),
+        or_zero(first_page),
         out_types=(jax.ShapeDtypeStruct((tokens, heads.queries, dim), dtype),),
         grid=(q_programs + 2 * kv_programs,),
         warps=min(max(rows * padded // 256, 1), 4),
@@ -129,6 +131,7 @@ def rotary_kernel(
     k_scale,  # [P.scales]
     v_scale,
     pool,  # [pages, 2, N, P.page, K]
+    first_page,  # [1], from which the slots count
     queries,  # [T, HEADS, K]
     tokens,
     P: tl.constexpr,  # a `Projection`
@@ -147,12 +150,13 @@ def rotary_kernel(
     elif P.writes:
         row = (job - q_programs) % kv_programs * ROWS + rank
         token, head = row // P.kv_heads, row % P.kv_heads
+        pages = pool + tl.load(first_page).to(tl.int64) * (2 * P.kv_heads * P.page * P.dim)
         if job < q_programs + kv_programs:
             new = load_keys(projected, cos, sin, k_weight, token, head, d, token < tokens, tokens, P)
-            store_heads(new, pool, slots, k_scale, 0, token, head, d, token < tokens, P)
+            store_heads(new, pages, slots, k_scale, 0, token, head, d, token < tokens, P)
         else:
             new = load_values(projected, token, head, d, token < tokens, tokens, P)
-            store_heads(new, pool, slots, v_scale, 1, token, head, d, token < tokens, P)
+            store_heads(new, pages, slots, v_scale, 1, token, head, d, token < tokens, P)
 
 
 # In these, `token`, `head` and `live` are [rows, 1], `d` is [1, a power of two], and `tokens` counts the step's.

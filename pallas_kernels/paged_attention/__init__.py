@@ -27,6 +27,7 @@ def paged_attention(
     *,
     scale: float,
     window: int | None,
+    first_page: Array | None = None,  # [1] int32: the page from which the table counts
     backend: Backend,
 ) -> Array:  # [T, H, K] in q's dtype
     """Each token attends to the keys of its own sequence with `-batch.ahead <= query - key < window`.
@@ -36,6 +37,8 @@ def paged_attention(
     """
     call = _describe(q, pool, page_table, batch, scales, scale, window)
     kernel = call.record(backend)
+    if kernel != "triton" and first_page is not None:
+        page_table = page_table + first_page
     if kernel == "native":
         return native.paged_attention(q, pool, page_table, batch, scales, scale=scale, window=window)
     if kernel == "xla":
@@ -48,7 +51,8 @@ def paged_attention(
         return mosaic.paged_attention(q, pool, page_table, batch, scale=scale, window=window, backend=backend)
     from pallas_kernels.paged_attention import triton  # Triton is optional, so it is imported on first use.
 
-    return triton.paged_attention(q, pool, page_table, batch, scales, scale=scale, window=window, backend=backend)
+    how: dict[str, Any] = {"scale": scale, "window": window, "first_page": first_page, "backend": backend}
+    return triton.paged_attention(q, pool, page_table, batch, scales, **how)
 
 
 def self_attention(
@@ -67,6 +71,7 @@ def self_attention(
     dtype: DTypeLike,
     scale: float,
     window: int | None,
+    first_page: Array | None = None,  # [1] int32: the page from which the table counts
     backend: Backend,
 ) -> tuple[Array, Array]:  # [T, H, K] in `dtype`, and the pool
     """`rotate_and_write`, `paged_attention`, and the sigmoid gate of heads that have one.
@@ -74,7 +79,7 @@ def self_attention(
     No sequence may read a slot that another writes. If none is a prefill, Triton does it all in one kernel.
     """
     written, terms = (cos, sin, slots, q_weight, k_weight, scales), PartialSums.of(projected)
-    how: dict[str, Any] = {"scale": scale, "window": window, "backend": backend}
+    how: dict[str, Any] = {"scale": scale, "window": window, "first_page": first_page, "backend": backend}
     if backend.implementation("attention") in ("mosaic", "triton") and not batch.has_prefills(len(slots)):
         write = kv_write.describe(pool, terms, *written, heads=heads, dtype=dtype)
         queries = jax.ShapeDtypeStruct((len(slots), heads.queries, write.head_size), write.dtype)
@@ -85,7 +90,9 @@ def self_attention(
             return triton.self_attention(
                 pool, terms, *written, page_table, batch, heads=heads, dtype=write.dtype, **how
             )
-    q, pool = kv_write.rotate_and_write(pool, terms, *written, heads=heads, dtype=dtype, backend=backend)
+    q, pool = kv_write.rotate_and_write(
+        pool, terms, *written, heads=heads, dtype=dtype, first_page=first_page, backend=backend
+    )
     out = paged_attention(q, pool, page_table, batch, scales, **how)
     return reference.gated(out, terms) if heads.gated else out, pool
 

@@ -91,11 +91,13 @@ class AttentionCall(PoolCall):
             q = q[:judged].astype(jnp.float32)
             return reference.paged_attention(q, pool, table[:, :longest], *rest, **how).reshape(-1, size)
 
+        first = int(bool(self.window) and not backend.is_plain)  # On a GPU, sliding layers share their arrays.
+        first_page: Any = np.ones(1, np.int32) if first else None
         return Sample(
             draw,
-            functools.partial(paged_attention.paged_attention, **how, backend=backend),
+            functools.partial(paged_attention.paged_attention, **how, first_page=first_page, backend=backend),
             run_reference,
-            lambda q, pool, *rest: (q, pool.view(pool_dtype(held, backend)), *rest),
+            lambda q, pool, table, *rest: (q, pool.view(pool_dtype(held, backend)), table - first, *rest),
             lambda out: out[: batch.query_starts[-1]].reshape(-1, size),
         )
 

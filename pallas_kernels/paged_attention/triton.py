@@ -20,7 +20,7 @@ from pallas_kernels.paged_attention.tiles import LaunchConfig, tile_sizes
 from pallas_kernels.paged_attention.triton_kernels import attention_kernel, merge_kernel
 from pallas_kernels.paged_attention.triton_plan import Work, count_shares, plan_work
 from pallas_kernels.partial_sums import PartialSums
-from pallas_kernels.pool import CacheScales
+from pallas_kernels.pool import CacheScales, or_zero
 from pallas_kernels.runtime.launch import launch, next_power_of_two
 
 MERGE_ELEMENTS = 4096  # of partial results, per turn of the merge's loop
@@ -35,10 +35,13 @@ def paged_attention(
     *,
     scale: float,
     window: int | None,
+    first_page: Array | None,
     backend: Backend,
 ) -> Array:
     result = jax.ShapeDtypeStruct(q.shape, q.dtype)
-    return _attend(q, pool, page_table, batch, scales, result, scale=scale, window=window, backend=backend)
+    return _attend(
+        q, pool, page_table, batch, scales, result, scale=scale, window=window, first_page=first_page, backend=backend
+    )
 
 
 def self_attention(
@@ -57,6 +60,7 @@ def self_attention(
     dtype: np.dtype,
     scale: float,
     window: int | None,
+    first_page: Array | None,
     backend: Backend,
 ) -> tuple[Array, Array]:
     """For a batch with no prefill. The decode launch also rotates, writes and gates."""
@@ -72,6 +76,7 @@ def self_attention(
         (cos, sin, slots, q_weight, k_weight),
         scale=scale,
         window=window,
+        first_page=first_page,
         backend=backend,
     )
     return out, pool if pool_ref is None else jax.freeze(pool_ref)
@@ -119,6 +124,7 @@ def _attend(
     *,
     scale: float,
     window: int | None,
+    first_page: Array | None,
     backend: Backend,
 ) -> Array:
     (_, heads, dim), (_, _, kv_heads, page_size, _) = result.shape, pool.shape
@@ -132,6 +138,7 @@ def _attend(
             attention_kernel,
             q,
             pool,
+            or_zero(first_page),
             page_table,
             work.parts,
             *(work.parts if unread is None else unread for unread in optional),

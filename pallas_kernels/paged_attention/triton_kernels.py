@@ -17,6 +17,7 @@ NEW_TOKENS = tl.constexpr(4)  # whose keys and values are stored at a time
 def attention_kernel(
     q,  # [T, H, K]; with P, the terms of the layer's projection
     pool,  # [pages, 2, N, PAGE, K]
+    first_page,  # [1], from which the table and the slots count
     page_table,  # [rows, MAX_PAGES]
     parts,  # [parts, 9], as in triton_plan.Work
     ahead,  # [T], read only if TWO_WAY
@@ -56,6 +57,7 @@ def attention_kernel(
         return
     first_row, end_row, shift = tl.load(part), tl.load(part + 1), tl.load(part + 2)
     pages = page_table + tl.load(part + 5) * MAX_PAGES
+    pool += tl.load(first_page).to(tl.int64) * (2 * KV_HEADS * PAGE * DIM)
     cache, scale = pool + head * PAGE * DIM, SCALE
     if SCALES:
         scale *= tl.load(k_scale + head % SCALES)

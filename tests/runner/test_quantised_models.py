@@ -92,6 +92,7 @@ def test_plan_fits_it_on_one_rtx_5090(shared_models, tmp_path, name, like):
     model = checkpoint(shared_models, name, like, tmp_path / "model")
     plan = plan_deployment(EngineConfig(model=model, max_model_len=16384), "rtx5090")
     assert (plan.fits, plan.problem, plan.devices) == (True, None, 1)
+    assert (plan.why_no_images is None) == (name == GEMMA)  # Qwen's tower would leave room for a dozen requests.
 
 
 @heavy

@@ -161,6 +161,14 @@ def state_forgotten(kernel, state, **rest):
     return kernel(state=state.at[-2].set(0), **rest)
 
 
+def states_by_slot(kernel, homes, **rest):
+    return kernel(homes=None, **rest)
+
+
+def pages_of_another_layer(kernel, first_page, **rest):
+    return kernel(first_page=None, **rest)
+
+
 def scales_of_the_first_head(kernel, scales, **rest):
     return kernel(scales=scales._replace(values=scales.values[:1].repeat(2)), **rest)
 
@@ -226,6 +234,8 @@ def raises(kernel, **arguments):
         pytest.param(CONV, rejected_draft_applied, marks=slow),
         pytest.param(CONV, state_forgotten, marks=slow),
         pytest.param(WRITE, write_skipped, marks=slow),
+        pytest.param(WRITE, pages_of_another_layer, marks=heavy),
+        pytest.param(dataclasses.replace(DELTA, is_lodged=True), states_by_slot, marks=heavy),
         pytest.param(DECODING, turned_backwards, marks=slow),
         pytest.param(DECODING, dropped_page, marks=heavy),
         pytest.param(FP8_SLIDING, scales_of_the_first_head, marks=slow),

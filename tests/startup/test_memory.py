@@ -5,11 +5,12 @@ from jaxserve import StartupError
 from jaxserve.config import EngineConfig
 from jaxserve.models import build_model
 from jaxserve.runner.device import Device
-from jaxserve.startup.memory import plan_capacity, workspace_bytes
+from jaxserve.startup.memory import plan_capacity, pool_bytes, workspace_bytes
 from jaxserve.weights.loading import weight_bytes
 from pallas_kernels.backend import Backend
 
 GIB, TOKEN_BYTES = 1 << 30, 32 * 2 * 8 * 128 * 2
+STATE_BYTES, QWEN_TOKEN_BYTES = 30 * 4 * (32 * 128 * 128 + 3 * 8192), 10 * 2 * 2 * 256 * 2
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +18,17 @@ def model():
     return build_model(LLAMA_8B)
 
 
+@pytest.fixture(scope="module")
+def qwen(shared_models):
+    return build_model(published_config(shared_models, "Qwen3.5-35B-A3B-FP8"))
+
+
 def plan(model, gib=72, is_gpu=True, kernels="xla", **options):
     return plan_capacity(EngineConfig(**options), model, Device("the card", is_gpu, gib * GIB, Backend(kernels)))
+
+
+def room(model, capacity):
+    return 72 * GIB - weight_bytes(model) - workspace_bytes(model, capacity, Device("", True, 0, Backend("xla")))
 
 
 def tokens(capacity, pool=0):
@@ -53,37 +63,50 @@ def test_auto_is_the_longest_request_that_fits(model):
     assert plan(model, max_model_len=-1).max_model_len == 131072
 
 
-def test_a_sliding_pool_is_sized_by_its_window():
+def sliding_llama(full_layers):
     sliding = {"architectures": ["Qwen3ForCausalLM"], "use_sliding_window": True, "sliding_window": 1024}
-    capacity = plan(build_model(LLAMA_8B | sliding | {"max_window_layers": 4}), max_num_seqs=4)
-    assert [pool.window for pool in capacity.pools] == [None, 1024]
+    return build_model(LLAMA_8B | sliding | {"max_window_layers": full_layers})
+
+
+@pytest.mark.parametrize(
+    "options", [{"is_gpu": False, "kv_cache_memory_bytes": 40 * GIB}, {"num_gpu_blocks_override": 1 << 15}]
+)
+def test_a_sliding_pool_with_memory_of_its_own_is_sized_by_its_window(options):
+    capacity = plan(sliding_llama(4), max_num_seqs=4, max_num_batched_tokens=8192, **options)
+    assert ([pool.window for pool in capacity.pools], capacity.pages_per_block) == ([None, 1024], 0)
     assert tokens(capacity, 0) == 4 * 131072
     assert 8192 + 4 * 1024 <= tokens(capacity, 1) < 8192 + 4 * 1100
 
 
-def test_gemmas_pools_suit_long_requests_as_well_as_short_ones(shared_models):
-    capacity = plan(build_model(published_config(shared_models, "gemma-4-31B-it")), gib=130, max_model_len=32768)
-    assert tokens(capacity, 0) == pytest.approx(4 * tokens(capacity, 1), rel=1e-3)
+def test_blocks_are_no_more_than_all_slots_could_fill():
+    capacity = plan(sliding_llama(4), max_num_seqs=4)
+    assert (capacity.pages_per_block, capacity.pools[1].num_pages) == (7, capacity.blocks)
+    assert 8192 + 4 * 1024 <= (tokens(capacity) - 4 * 131072) / 7 < 8192 + 4 * 1100
 
 
-def test_recurrent_state_is_paid_for_and_bounds_the_default_slots(shared_models):
-    model = build_model(published_config(shared_models, "Qwen3.5-35B-A3B-FP8"))
-    per_slot, per_token = 30 * 4 * (32 * 128 * 128 + 3 * 8192), 10 * 2 * 2 * 256 * 2
-    default, chosen = plan(model), plan(model, max_num_seqs=256)
-    assert default.max_num_seqs == (72 * GIB - weight_bytes(model)) // 3 // per_slot
-    states = [capacity.max_num_seqs + capacity.snapshots for capacity in (default, chosen)]
-    assert (tokens(default) - tokens(chosen)) * per_token > (states[1] - states[0]) * per_slot
+def test_a_few_sliding_layers_take_no_blocks_which_they_could_not_fill():
+    assert plan(sliding_llama(28)).pages_per_block == 0
 
 
-def test_snapshots_take_an_eighth_of_the_room_but_give_way_to_one_whole_request(shared_models):
-    model = build_model(published_config(shared_models, "Qwen3.5-35B-A3B-FP8"))
-    per_slot, per_token = 30 * 4 * (32 * 128 * 128 + 3 * 8192), 10 * 2 * 2 * 256 * 2
-    cached, plain = plan(model), plan(model, enable_prefix_caching=False)
+def test_recurrent_state_is_paid_for_and_bounds_the_default_slots(qwen):
+    assert plan(qwen).max_num_seqs == 256
+    spare = 46 * GIB - weight_bytes(qwen)
+    assert spare // 3 // STATE_BYTES < plan(qwen, gib=46, max_model_len=4096).max_num_seqs <= spare // STATE_BYTES
+    apart = plan(qwen, kv_cache_memory_bytes=6 * GIB)
+    assert (apart.pages_per_block, apart.max_num_seqs) == (0, (72 * GIB - weight_bytes(qwen)) // 3 // STATE_BYTES)
+    for capacity in (plan(qwen), apart):
+        states = 0 if capacity.pages_per_block else capacity.max_num_seqs + capacity.snapshots
+        assert tokens(capacity) * QWEN_TOKEN_BYTES + states * STATE_BYTES <= sum(pool_bytes(qwen, capacity).values())
+        assert sum(pool_bytes(qwen, capacity).values()) <= room(qwen, capacity)
+
+
+def test_snapshots_take_an_eighth_of_the_room_but_give_way_to_the_pages_that_were_asked_for(qwen):
+    cached, plain = plan(qwen), plan(qwen, enable_prefix_caching=False)
     assert plain.snapshots == 0
-    assert cached.snapshots == tokens(plain) * per_token // 8 // per_slot
-    assert (tokens(plain) - tokens(cached)) * per_token == pytest.approx(cached.snapshots * per_slot, rel=1e-3)
-    tight = plan(model, kv_cache_memory_bytes=tokens(plain) * per_token - 3 * per_slot)
-    assert tight.snapshots == 3
+    assert cached.snapshots == tokens(plain) * QWEN_TOKEN_BYTES // 8 // STATE_BYTES
+    assert tokens(cached) > 0.99 * tokens(plain)  # They lie in blocks that no request needs.
+    apart = plan(qwen, kv_cache_memory_bytes=6 * GIB)
+    assert plan(qwen, kv_cache_memory_bytes=room(qwen, apart) - (apart.max_num_seqs + 3) * STATE_BYTES).snapshots == 3
 
 
 @pytest.mark.parametrize(

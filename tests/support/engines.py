@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.pages import pages_at_peak
-from jaxserve.engine.plan import NO_DRAFT
+from jaxserve.engine.plan import NO_DRAFT, PoolLayout
 
 
 def tightened(engine, *, longest=128, chunk=32, slots=8, spare_pages=100, step_costs=None, **changes):
@@ -22,6 +22,10 @@ def tightened(engine, *, longest=128, chunk=32, slots=8, spare_pages=100, step_c
         dataclasses.replace(pool, num_pages=min(pool.num_pages, peak + spare_pages))
         for pool, peak in zip(capacity.pools, peaks, strict=True)
     )
+    if per_block := capacity.pages_per_block:
+        others = pools[1].num_pages if pools[1:] else 1 + spare_pages
+        blocks = min(capacity.blocks, -(-longest // 16 // per_block) + others)
+        pools = PoolLayout(blocks * per_block), *(PoolLayout(blocks, pool.window) for pool in pools[1:])
     tighter = dataclasses.replace(capacity, max_num_batched_tokens=chunk, max_num_seqs=slots, pools=pools, **changes)
     return Engine(engine.runner, tighter, engine.limits.vocab_size)
 

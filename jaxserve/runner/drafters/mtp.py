@@ -29,9 +29,9 @@ class ModelDrafter:
         samples = (rows.column("next_token") == ON_DEVICE).astype(jnp.int32)
         last = placed.batch.query_starts[1:] - 1 - step.rejected  # [S] each row's last token that stands
         if not step.proposes:
-            pools = _catch_up(model, cache, step, last, static).pools if draft.caches else cache.pools
+            pools = _catch_up(model, cache, step, last, static).pools if draft.caches else cache.read_all()
             none = jnp.full((len(last), self.drafts), NO_DRAFT, jnp.int32)
-            return state._replace(cache=cache._replace(pools=pools)), none
+            return state._replace(cache=cache.write_own(pools)), none
 
         def one_each(ahead: int) -> tuple[jax.Array, StepContext, jax.Array]:
             """One token for each row that sampled. Those rows come first, in the order that it also gives."""
@@ -44,7 +44,7 @@ class ModelDrafter:
             return found.token(likeliest(found.logits)).clip(0, model.vocab_size - 1)
 
         positions, context, order = one_each(0)
-        tokens, picked, pools, drafts = step.following[order], last[order], cache.pools, []
+        tokens, picked, pools, drafts = step.following[order], last[order], cache.read_all(), []
         if draft.caches:
             final, hidden, pools = _catch_up(model, cache, step, last, static)
             tokens, hidden = propose(final[picked]), hidden[picked]
@@ -59,7 +59,7 @@ class ModelDrafter:
             final, hidden, pools = draft(model, tokens, hidden, positions, images, pools, context)
             drafts.append(tokens := propose(final))
         stacked = jnp.stack(drafts, axis=1)
-        return state._replace(cache=cache._replace(pools=pools)), jnp.zeros_like(stacked).at[order].set(stacked)
+        return state._replace(cache=cache.write_own(pools)), jnp.zeros_like(stacked).at[order].set(stacked)
 
 
 def likeliest(logits: jax.Array) -> jax.Array:
@@ -75,4 +75,4 @@ def _catch_up(model: CausalLM, cache: CacheState, step: Verified, last: jax.Arra
     if images:  # The token after a row may be of an image that is not encoded yet. As text, it costs a draft.
         images = images._replace(rows=jnp.roll(images.rows, -1).at[ends].set(-1, mode="drop"))
     context = placed.context(cache.tables.pages, static)
-    return draft(model, after, draft.enter(step.hidden, context), placed.positions, images, cache.pools, context)
+    return draft(model, after, draft.enter(step.hidden, context), placed.positions, images, cache.read_all(), context)

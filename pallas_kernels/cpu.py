@@ -1,4 +1,4 @@
-"""Products and reductions in the forms that XLA runs fastest on a CPU. Each gives what the plain form would."""
+"""Forms that avoid XLA's worst cases on a CPU, where no native kernel serves. Each gives what the plain one would."""
 
 import functools
 import re
@@ -6,14 +6,8 @@ from pathlib import Path
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
-_TILED_ROWS = 32
-_TILED_ROWS_IN_BFLOAT16 = 4  # Past this, the CPU's own bfloat16 products beat tiles of float32.
-_TILE = (4, 3)  # tokens by rows of a weight: their sums and operands fill AVX2's 16 registers
-_BLOCK = 8  # neighbouring rows of a weight, whose results are then moved as one vector
-_UNPACKED_ROWS = range(16, 33)
 _BAND_ELEMENTS = 1 << 21
 _RUN = 256
 
@@ -38,23 +32,35 @@ def compiler_options(dtype: DTypeLike) -> dict[str, str | int]:
         "xla_cpu_experimental_ynn_fusion_type": f"LIBRARY_FUSION_TYPE_{dots}",
         "xla_cpu_prefer_vector_width": 512,
         "xla_disable_hlo_passes": "tree_reduction_rewriter",
-        # A tile's sums are vectorised only if arithmetic may be reordered. That also drops the sign of zero.
-        "xla_cpu_enable_fast_math": True,
-        **{f"xla_cpu_fast_math_honor_{what}": True for what in ("nans", "infs", "division", "functions")},
     }
 
 
 def product(x: Array, matrix: Array) -> Array:
-    """[T, in] by [out, in], of one dtype, gives [T, out] in float32."""
-    operand = operand_dtype(matrix.dtype)
-    if len(x) <= (_TILED_ROWS_IN_BFLOAT16 if operand == jnp.bfloat16 else _TILED_ROWS):
-        return _by_tiles(x, matrix)
-    if matrix.dtype == jnp.float16 and matrix.size > _BAND_ELEMENTS:
-        return _by_bands(x, matrix)
-    x, matrix = _stored(x.astype(operand)), matrix.astype(operand)
-    if len(x) in _UNPACKED_ROWS:  # On the left, the weight is not repacked.
-        return _stored(jnp.einsum("oi,ti->ot", matrix, x, preferred_element_type=jnp.float32)).T
-    return jnp.einsum("ti,oi->to", x, matrix, preferred_element_type=jnp.float32)
+    """[T, in] by [out, in], of one dtype, gives [T, out] in float32. A `dot` copies its weight, so it gets a band."""
+    rows = max(_BAND_ELEMENTS // matrix.shape[1], 1)
+    if len(x) == 1:  # XLA multiplies one bfloat16 row ten times more slowly than two.
+        return product(jnp.pad(x, ((0, 1), (0, 0))), matrix)[:1]
+    if len(matrix) <= rows:
+        operands = (each.astype(operand_dtype(matrix.dtype)) for each in (x, matrix))
+        return jnp.einsum("ti,oi->to", *operands, preferred_element_type=jnp.float32)
+
+    def visit(number: Array, out: Array) -> Array:
+        bits, first = as_bits(matrix, jnp.minimum(number * rows, len(matrix) - rows))  # The last band overlaps.
+        band = lax.dynamic_slice_in_dim(bits, first, rows, allow_negative_indices=False).view(matrix.dtype)
+        return lax.dynamic_update_slice_in_dim(out, product(x, band), first, 1, allow_negative_indices=False)
+
+    return lax.fori_loop(0, -(-len(matrix) // rows), visit, jnp.zeros((len(x), len(matrix)), jnp.float32))
+
+
+def as_bits(weight: Array, index: Array) -> tuple[Array, Array]:
+    """For a slice at `index` in a loop. Jax 0.10 would widen all of a bfloat16 weight first, but it leaves bits alone.
+
+    The barrier keeps the view inside the loop, where it is fused with the slice; outside, it would be a copy.
+    """
+    if weight.dtype != jnp.bfloat16:
+        return weight, index
+    weight, index = lax.optimization_barrier((weight, index))
+    return weight.view(jnp.uint16), index
 
 
 def row_argmax(x: Array) -> Array:
@@ -72,38 +78,3 @@ def row_max(x: Array) -> Array:
         return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
     return lax.bitcast_convert_type(flip(flip(lax.bitcast_convert_type(x, jnp.int32)).max(axis=-1)), jnp.float32)
-
-
-def _by_tiles(x: Array, matrix: Array) -> Array:
-    """One pass over the weight, which is widened in registers. A `dot` would copy it at every call."""
-    (tokens, inputs), outputs = x.shape, len(matrix)
-    height, block = min(_TILE[0], tokens), min(_BLOCK, outputs)
-    x = _stored(jnp.pad(x.astype(jnp.float32), ((0, -tokens % height), (0, 0)))).reshape(height, -1, 1, inputs)
-    # A tile takes a row from each of three bands, since the CPU prefetches far-apart streams better than near ones.
-    rows = -(-outputs // (_TILE[1] * block)) * block
-    firsts = [min(first, outputs - rows) for first in range(0, outputs, rows)]  # The last band may overlap.
-    wide = matrix.astype(jnp.float32)  # Before it is sliced, or jax 0.10 would copy each band.
-    bands = [wide[first : first + rows].reshape(-1, 1, block, inputs) for first in firsts]
-    terms = [band * part for part in x for band in bands]  # each [blocks, T / height, block, in]
-    # One reduction of them all is one loop, which loads each operand once and keeps every sum in a register.
-    sums = lax.reduce(terms, [0.0] * len(terms), lambda left, right: list(map(lax.add, left, right)), [3])
-    tiles = jnp.stack(sums).reshape(height, len(bands), *sums[0].shape)
-    out = tiles.transpose(0, 3, 1, 2, 4).reshape(-1, len(bands) * rows)
-    return jnp.concatenate([out[:tokens, : firsts[-1]], out[:tokens, -rows:]], axis=1)
-
-
-def _by_bands(x: Array, matrix: Array) -> Array:
-    """A `dot` cannot widen float16 as it goes, and XLA would store all of the weight in float32."""
-    rows = max(_BAND_ELEMENTS // matrix.shape[1], 1)
-
-    def visit(number: Array, out: Array) -> Array:
-        first = jnp.minimum(number * rows, len(matrix) - rows)  # The last band overlaps the one before it.
-        band = lax.dynamic_slice_in_dim(matrix, first, rows, allow_negative_indices=False).astype(jnp.float32)
-        return lax.dynamic_update_slice_in_dim(out, product(x, band), first, 1, allow_negative_indices=False)
-
-    return lax.fori_loop(0, -(-len(matrix) // rows), visit, jnp.zeros((len(x), len(matrix)), jnp.float32))
-
-
-def _stored(matrix: Array) -> Array:
-    """Computed once and by rows. XLA would otherwise compute it anew for each use, or fold a transpose into a `dot`."""
-    return lax.optimization_barrier(with_layout_constraint(matrix, Layout((0, 1))))

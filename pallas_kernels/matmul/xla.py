@@ -1,11 +1,10 @@
-"""The products in plain XLA: the CPU path, and a GPU's for large steps with plain weights."""
+"""The products in plain XLA: a CPU's where it has no native kernels, and a GPU's for large steps with plain weights."""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -15,7 +14,6 @@ from pallas_kernels.matmul.reference import Activation, Added, gated
 from pallas_kernels.runtime.launch import next_power_of_two
 
 BAND_ELEMENTS = 1 << 19  # Packed weights are widened this many at a time, so that the product finds them in the cache.
-FEW_TOKENS = 4  # Up to here, unpacking for each token is quicker than storing what is unpacked.
 MAX_ROWS = 128
 
 
@@ -82,12 +80,7 @@ def _one_expert(x: Array, matrix: Matrix, expert: Array) -> Array:
     """x [R, I] gives float32 [R, O]."""
     if matrix.layout:
         return _by_bands(x, matrix, matrix.layout, expert)
-    weight = matrix.values
-    if weight.dtype == jnp.bfloat16:
-        # XLA:CPU in jax 0.10 would widen every expert to slice one, but it leaves bits alone. The barrier keeps the
-        # view inside the loop, where it is fused with the slice; outside, it would be a copy.
-        weight, expert = lax.optimization_barrier((weight, expert))
-        weight = weight.view(jnp.uint16)
+    weight, expert = cpu.as_bits(matrix.values, expert)
     weight = _take_rows(weight, (expert,), 0, weight.shape[1]).view(x.dtype)
     return jnp.einsum("ri,oi->ro", x, weight, precision="highest", preferred_element_type=jnp.float32)
 
@@ -104,9 +97,6 @@ def _by_bands(x: Array, matrix: Matrix, layout: Layout, *index: Array) -> Array:
 
 def _rows_by_bands(x: Array, matrix: Matrix, layout: Layout, index: tuple[Array, ...], span: range) -> Array:
     outputs, inputs, height = len(span), x.shape[1], layout.block[0]
-    width = matrix.values.shape[-1]
-    is_even = height == 1 and width * 8 == inputs * layout.bits and width % (layout.block[1] or width) == 0
-    is_few = is_even and len(x) <= FEW_TOKENS
 
     def band(first_block: Array | int, rows: int) -> Array:
         def take(array: Array | None, step: int) -> Any:
@@ -114,7 +104,7 @@ def _rows_by_bands(x: Array, matrix: Matrix, layout: Layout, index: tuple[Array,
             return array if array is None else _take_rows(array, index, first, -(-rows // step))
 
         codes, scales, zeros = take(matrix.values, 1), take(matrix.scales, height), take(matrix.zeros, height)
-        y = (_in_registers if is_few else _widened)(x, codes, scales, zeros, layout)
+        y = _widened(x, codes, scales, zeros, layout)
         return y if matrix.factors is None else y * take(matrix.factors, 1).T
 
     blocks = max(BAND_ELEMENTS // (height * inputs), 1)
@@ -142,19 +132,6 @@ def _widened(x: Array, codes: Array, scales: Array, zeros: Array | None, layout:
     padded = jnp.pad(codes, ((0, rows * height - outputs), (0, columns * width - inputs)))
     blocks = _weights(padded.reshape(rows, height, columns, width), scales, zeros, layout)
     return jnp.einsum("ti,oi->to", x, blocks.reshape(padded.shape)[:outputs, :inputs], precision="highest")
-
-
-def _in_registers(x: Array, codes: Array, scales: Array, zeros: Array | None, layout: Layout) -> Array:
-    """The same as one loop, which unpacks each weight anew for each token. Each half of a row must be whole blocks."""
-    halves = [codes] if layout.bits == 8 else [codes & 15, codes >> 4]
-    blocks = codes.shape[1] // (layout.block[1] or codes.shape[1])
-    terms = []
-    for half, (part, inputs) in enumerate(zip(halves, jnp.split(x, len(halves), axis=1), strict=True)):
-        own = np.s_[:, half * blocks : (half + 1) * blocks] if layout.block[1] else np.s_[:, :]
-        grid = scales[own], None if zeros is None else zeros[own]
-        weights = _weights(part.reshape(len(part), 1, blocks, -1), *grid, layout)
-        terms.append(weights[:, 0] * inputs.reshape(len(x), 1, blocks, -1))
-    return functools.reduce(jnp.add, terms).sum((2, 3))
 
 
 def _weights(codes: Array, scales: Array, zeros: Array | None, layout: Layout) -> Array:

@@ -17,7 +17,7 @@ def compiled_product(x, matrix):
     return jax.jit(lambda *operands: cpu.product(*operands), compiler_options=options).lower(x, matrix).compile()
 
 
-@pytest.mark.parametrize("rows", [1, 2, 4, 6, 8, 16, 128])
+@pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize(
     ("dtype", "has_instructions"), [("bfloat16", True), ("bfloat16", False), ("float16", True), ("float32", False)]
 )
@@ -29,55 +29,22 @@ def test_every_form_of_a_product_sums_in_float32(rows, dtype, has_instructions, 
     np.testing.assert_allclose(compiled_product(x, matrix)(x, matrix), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (3, 7), (5, 9), (4, 17), (31, 25), (32, 100)])
-def test_tiles_cover_sizes_that_they_do_not_divide(rows, outputs):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_bands_cover_a_weight_that_they_do_not_divide(dtype):
     random = np.random.default_rng(0)
-    x, matrix = (random.integers(-9, 9, (count, 37)).astype(np.float32) for count in (rows, outputs))
-    np.testing.assert_array_equal(compiled_product(x, matrix)(x, matrix), x @ matrix.T)
-
-
-def test_a_tile_keeps_what_is_not_finite_to_its_own_token():
-    x, matrix = np.ones((8, 64), np.float32), np.ones((48, 64), np.float32)
-    x[1, 5], x[6, 63] = np.nan, np.inf
-    np.testing.assert_array_equal(compiled_product(x, matrix)(x, matrix), x.sum(axis=1, keepdims=True).repeat(48, 1))
-
-
-@pytest.mark.parametrize("rows", [1, 8])
-def test_a_tiles_sums_are_vectorised(rows, monkeypatch):
-    """Added in order, every one is lost beside 2 ** 24. In lanes, only those in its lane are."""
-    monkeypatch.setattr(cpu, "has_bfloat16_products", lambda: False)
-    x, matrix = np.ones((rows, 576), jnp.bfloat16), np.ones((96, 576), jnp.bfloat16)
-    matrix[:, 0] = 2**24
-    assert (compiled_product(x, matrix)(x, matrix) > 2**24 + 400).all()
-
-
-@pytest.mark.parametrize(
-    "function",
-    [jnp.exp, jnp.log1p, jnp.tanh, jnp.sin, jnp.cos, jax.lax.rsqrt, jax.nn.silu, jax.nn.softplus, jax.nn.gelu],
-    ids=lambda function: function.__name__,
-)
-def test_the_options_leave_functions_as_exact_as_they_were(function):
-    ordinary = np.random.default_rng(0).normal(size=(4, 1000)) * [[1e-3], [1], [20], [260_000]]
-    x = np.append(ordinary, [np.nan, np.inf, -np.inf, 0, -1e30]).astype(np.float32)
-    got = jax.jit(lambda x: function(x), compiler_options=cpu.compiler_options("float32"))(x)
-    np.testing.assert_allclose(got, function(x), rtol=1e-6, atol=1e-6)
-
-
-def test_bands_of_float16_cover_a_weight_that_they_do_not_divide():
-    random = np.random.default_rng(0)
-    x, matrix = (random.normal(size=(count, 200)).astype(np.float16) for count in (40, 25000))
+    x, matrix = (random.normal(size=(count, 200)).astype(dtype) for count in (40, 25000))
     expected = x.astype(np.float64) @ matrix.astype(np.float64).T
     np.testing.assert_allclose(compiled_product(x, matrix)(x, matrix), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("rows", [8, 16, 32, 128])
+@pytest.mark.parametrize("rows", [1, 16])
 def test_a_dot_does_not_widen_bfloat16_where_the_cpu_can_multiply_it(rows, monkeypatch):
     monkeypatch.setattr(cpu, "has_bfloat16_products", lambda: True)
     x, matrix = (jax.ShapeDtypeStruct((count, 576), jnp.bfloat16) for count in (rows, 960))
     assert "f32[960,576]" not in compiled_product(x, matrix).as_text()
 
 
-@pytest.mark.parametrize("rows", [1, 2, 4, 6, 8, 16, 128])
+@pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize(("dtype", "has_instructions"), [("bfloat16", True), ("bfloat16", False), ("float16", True)])
 def test_a_large_head_is_never_copied(rows, dtype, has_instructions, monkeypatch):
     monkeypatch.setattr(cpu, "has_bfloat16_products", lambda: has_instructions)
@@ -86,7 +53,7 @@ def test_a_large_head_is_never_copied(rows, dtype, has_instructions, monkeypatch
 
 
 @pytest.mark.skipif(not STATUS.exists(), reason="only Linux lets a process reset its peak memory")
-@pytest.mark.parametrize("rows", [4, 6, 8, 16])
+@pytest.mark.parametrize("rows", [1, 16])
 def test_nor_is_it_copied_inside_xlas_library(rows, monkeypatch):
     def peak_bytes():
         return 1024 * int(re.search(r"VmHWM:\s+(\d+)", STATUS.read_text())[1])

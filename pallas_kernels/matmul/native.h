@@ -11,6 +11,11 @@
 
 #define INLINED __attribute__((always_inline))  // of a lambda
 
+#if defined(SANITIZED) || defined(EMULATED)  // Unrolled tiles would take these builds minutes.
+#undef UNROLL
+#define UNROLL
+#endif
+
 namespace native {
 
 constexpr int TOKENS = REGISTERS / 4;  // of a whole tile

@@ -10,6 +10,7 @@ import pytest
 from pallas_kernels.matmul import Matrix, fused_moe, linear
 from pallas_kernels.matmul.check import BLOCK_FP8, INT4, NVFP4
 from pallas_kernels.matmul.matrix import Layout
+from pallas_kernels.runtime import native
 from tests.support.kernel_backends import NATIVE, ON_GPU
 from tests.support.moe_cases import TOLERANCE, dequantized, moe_inputs, packed, relative_error
 
@@ -62,6 +63,18 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_company(name):
         got = np.asarray(first_rows(np.roll(x, -100, axis=0), matrix, count))
         np.testing.assert_array_equal(got[:count], whole[100 : 100 + count])
         np.testing.assert_array_equal(got[count:], 0)
+
+
+def test_nor_does_the_count_of_threads_change_a_bit():
+    cases = [(*operands(name, 150), count) for name in ("bfloat16, ragged", "INT4 in long runs") for count in (1, 150)]
+    expected = [np.asarray(first_rows(*case)) for case in cases]
+    try:
+        for threads in (1, 7):
+            native.library().start_threads(threads)
+            for case, rows in zip(cases, expected, strict=True):
+                np.testing.assert_array_equal(first_rows(*case), rows)
+    finally:
+        native.library().start_threads(native.threads())
 
 
 @pytest.mark.parametrize("name", ["bfloat16 in whole tiles", "INT4 with two orders", "NVFP4"])

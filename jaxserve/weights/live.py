@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.errors import RequestError, did_you_mean
+from jaxserve.weights.huge_pages import use_huge_pages
 from jaxserve.weights.loading import HEAD, fill_weights, some
 from jaxserve.weights.naming import Model, embedding_name, weights_of
 from jaxserve.weights.tensors import Tensors, stamp
@@ -78,12 +79,14 @@ class LiveWeights:
 
     def restore(self) -> None:
         """Undoes `offload`."""
+        restored = [weight for weight, _ in self._offloaded]
         while self._offloaded:
             weight, parts = self._offloaded[-1]
             shape, sharding = value(weight).shape, value(weight).sharding
             placed = list(map(jax.device_put, parts, self.mesh.local_devices))
             weight.set_value(jax.make_array_from_single_device_arrays(shape, sharding, placed).block_until_ready())
             self._offloaded.pop()
+        use_huge_pages(map(value, restored))
 
     def complete(self) -> None:
         """Reads again what was discarded and is still the checkpoint's. Raises if that is not all that is missing."""

@@ -16,6 +16,7 @@ import psutil
 
 from jaxserve.errors import StartupError
 from jaxserve.logs import progress
+from jaxserve.weights.huge_pages import use_huge_pages
 from jaxserve.weights.naming import Model, embedding_name, weights_of
 from jaxserve.weights.packing import Expected
 from jaxserve.weights.slicing import read_part
@@ -93,7 +94,14 @@ def fill_weights(
             draw = jax.jit(_random, static_argnums=(1, 2, 3), out_shardings=sharding)
             seed = zlib.crc32(sources[0].name.encode()) >> 1
             weight.set_value(draw(seed, value(weight).shape, value(weight).dtype, weight.role))
-        return
+    else:
+        _read_weights(weights, model, files, mesh, title)
+    use_huge_pages(value(weight) for weight, _ in weights)
+
+
+def _read_weights(
+    weights: list[tuple[Weight, list[Source]]], model: Model, files: Tensors, mesh: jax.sharding.Mesh, title: str
+) -> None:
     devices = [(shard, device) for shard, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
 
     def load(weight: Weight, sources: list[Source]) -> int:

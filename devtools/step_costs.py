@@ -122,6 +122,7 @@ class Costs:
             for launch in self.compiled.launches
             for at, size in self.weight_reads(launch).items()
             if not launch.is_custom
+            and not _is_product(launch.instruction)
             and self._leaves[at].ndim > 1
             and size > self.tokens * self._leaves[at].shape[-1] * 4  # more than a row for each token
             and launch.instruction.writes() >= size / 2
@@ -172,6 +173,10 @@ class Costs:
     @functools.cached_property
     def _cache_shapes(self):
         return {each.results[0].dims for each in self.compiled.instructions if ".pools" in each.argument}
+
+
+def _is_product(instruction):
+    return "cublas" in instruction.attributes[:60] or any(each.opcode == "dot" for each in instruction.body)
 
 
 def kind_of(layer):

@@ -93,7 +93,8 @@ class Layer(nnx.Module):
         update_norm = self.post_feedforward_layernorm
         if shared.layer_inputs is not None:
             x += update_norm(joined(update, update_norm.style.eps))
-            gated = jax.nn.gelu(self.input_gate.unrounded(x, step)) * shared.layer_inputs[:, stream.depth]
+            (gate,) = self.input_gate.finished(x, "sums", step)
+            gated = jax.nn.gelu(gate.total()) * shared.layer_inputs[:, stream.depth]
             update, update_norm = self.input_out.sums(gated, step), self.post_per_layer_input_norm
         return Stream(*following.read(x, step, update, update_norm, value(self.layer_scalar)), stream.depth + 1), pool
 

@@ -91,17 +91,19 @@ def _cut(x: Array, matrix: Matrix, may_split: bool, backend: Backend) -> tuple[T
     tile = choose_tile(backend, x, FEW_TOKENS if few else max(len(x), MAX_TOKENS), matrix.layout)
     if len(x) > MAX_TOKENS:
         smallest = choose_tile(backend, x, MAX_TOKENS, matrix.layout)
-        choices = [tile._replace(outputs=min(tile.outputs, most)) for most in (256, 128, 64)]
-        filling = (each for each in choices if 3 * cdiv(len(x), each.tokens) * cdiv(outputs, each.outputs) >= 2 * card)
+        narrower = [tile._replace(outputs=min(tile.outputs, most)) for most in (256, 128, 64)]
+        filling = (each for each in narrower if 3 * cdiv(len(x), each.tokens) * cdiv(outputs, each.outputs) >= 2 * card)
         return next(filling, smallest._replace(outputs=min(smallest.outputs, 64))), 1
     # With many tokens finer work costs more, as each program reads them all and each term holds them all.
     wanted, least, cheap_terms = (card, card, MAX_TERMS) if few else (card * 7 // 8, card // 2, 2)
     if tile.outputs > 32 and cdiv(outputs, tile.outputs) * (cheap_terms if may_split else 1) < least:
         tile = tile._replace(outputs=tile.outputs // 2)
     bands, turns = cdiv(outputs, tile.outputs), cdiv(matrix.values.shape[1], tile.depth)
-    # Each part keeps two turns, which can overlap.
-    counts = [count for count in range(1, min(max(turns // 2, 1), MAX_TERMS) + 1) if turns % count == 0]
-    return tile, next((count for count in counts if count * bands >= wanted), counts[-1]) if may_split else 1
+    # Each part keeps two turns, which can overlap. Equal parts need no masks, so they come first if they fill the card.
+    counts = range(1, min(max(turns // 2, 1), MAX_TERMS) + 1) if may_split else range(1, 2)
+    equal = [count for count in counts if turns % count == 0]
+    choices = equal if equal[-1] * bands >= least else counts
+    return tile, next((count for count in choices if count * bands >= wanted), choices[-1])
 
 
 def fused_moe(

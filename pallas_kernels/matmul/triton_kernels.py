@@ -73,7 +73,7 @@ def dense_job(
     LAYOUT: tl.constexpr,
     HAS_E4M3: tl.constexpr,
 ) -> None:
-    """A band of outputs, over one of SPLITS equal parts of the inputs."""
+    """A band of outputs, over one of SPLITS parts of the inputs."""
     band, split, live = job // SPLITS, job % SPLITS, token < T
     output = band * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     weight_row = gate_then_up(output, OUTPUTS) if GATED else output

@@ -49,13 +49,13 @@ def product(
 
 @triton.jit
 def _plain(acc, x_at, live, weight, row, split, INPUTS: tl.constexpr, SPLITS: tl.constexpr, DEPTH: tl.constexpr):
-    TURNS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH // SPLITS
+    TURNS: tl.constexpr = (INPUTS + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
     lane = tl.arange(0, DEPTH)
     # All the experts together outgrow 2**31 elements.
     weight_at, x_at = weight + (row.to(tl.int64) * INPUTS)[:, None] + lane[None, :], x_at + lane[:, None]
     for turn in range(TURNS):
         first = (split * TURNS + turn) * DEPTH
-        if INPUTS % DEPTH:
+        if INPUTS % (DEPTH * SPLITS):
             inside = first + lane < INPUTS
             values = tl.load(weight_at + first, mask=inside[None, :], other=0)
             inputs = tl.load(x_at + first, mask=inside[:, None] & live[None, :], other=0.0)
@@ -91,13 +91,13 @@ def _packed(
     weight, scales, zeros, factors, order, _ = arrays
     HALVES: tl.constexpr = 8 // LAYOUT.bits
     WIDTH: tl.constexpr = INPUTS if HALVES == 1 else (INPUTS + 31) // 32 * 16
-    TURNS: tl.constexpr = (WIDTH + DEPTH - 1) // DEPTH // SPLITS
+    TURNS: tl.constexpr = (WIDTH + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
     IN_FP8: tl.constexpr = x_at.dtype.element_ty == tl.float8e4nv
     LEAST: tl.constexpr = 32 if IN_FP8 else 16  # No product is shallower, so narrow blocks leave lanes idle.
     LANES: tl.constexpr = DEPTH if DEPTH > LEAST else LEAST
     # Hopper sums FP8 products in fewer bits than float32, and so must not go on for long.
     SCALES_LAST: tl.constexpr = HALVES == 1 and LAYOUT.block[1] == 0 and not IN_FP8
-    RAGGED: tl.constexpr = WIDTH % DEPTH != 0 or DEPTH < LANES
+    RAGGED: tl.constexpr = WIDTH % (DEPTH * SPLITS) != 0 or DEPTH < LANES
     ROWS: tl.constexpr = LAYOUT.block[0]
     COLUMNS: tl.constexpr = LAYOUT.block[1] if LAYOUT.block[1] else INPUTS
     BLOCKS: tl.constexpr = (INPUTS + COLUMNS - 1) // COLUMNS

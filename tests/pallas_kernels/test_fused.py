@@ -85,7 +85,7 @@ def test_matches_the_reference(operation, name, backend):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("name", ["one token, split", "FP8, split"])
+@pytest.mark.parametrize("name", ["one token, split", "FP8, split", "unequal parts", "INT4 in unequal parts"])
 def test_the_cases_named_so_are_split(name):
     arrays, options = OPERATIONS["linear"][2](**CASES["linear"][name])
     assert jax.eval_shape(functools.partial(linear, **options, backend=TRITON), *arrays)[0].count > 1

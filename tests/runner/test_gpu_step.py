@@ -13,7 +13,7 @@ from devtools.gpu_programs import A100, H100, SETUPS, gpu_programs
 from devtools.launches import compile_launches
 from devtools.no_device import abstract, gpu_mesh
 from devtools.shapes import LLAMA_8B, published_config
-from devtools.step_costs import MOST_LAUNCHES, MOST_PREFILL_TRAFFIC, MOST_TRAFFIC, OUTSIDE, Costs
+from devtools.step_costs import MOST_LAUNCHES, MOST_PREFILL_TRAFFIC, MOST_TRAFFIC, OUTSIDE, Costs, kind_of
 from jaxserve.commands.plan import plan_deployment
 from jaxserve.config import EngineConfig
 from jaxserve.models import build_model
@@ -69,8 +69,9 @@ def makers(hlo, dimensions):
 def check_decode_step(costs, most_launches):
     launches = costs.launches()
     print(launches, f"traffic {costs.traffic().ratio:.3f}")
-    assert launches.pop(OUTSIDE) <= MOST_OUTSIDE
-    assert {kind: count for kind, count in launches.items() if count > most_launches[kind.split()[-1]]} == {}
+    assert launches[OUTSIDE] <= MOST_OUTSIDE
+    for layer, group in zip(costs.model.model.layers, costs.by_layer(), strict=False):
+        assert len(group) <= most_launches[kind_of(layer).split()[-1]], [launch.name for launch in group]
     assert costs.waste(H100.backend.multiprocessors) == {}
     if costs.tokens <= 64:  # Beyond that, the products' own inputs and results count for more.
         assert 1 <= costs.traffic().ratio <= MOST_TRAFFIC
@@ -132,10 +133,10 @@ def test_a_period_of_layers_is_one_command_buffer_and_wastes_nothing(shared_mode
 
 
 @pytest.mark.heavy
-def test_gemmas_per_layer_inputs_cost_four_more_launches(shared_models):
+def test_gemmas_per_layer_inputs_cost_five_more_launches(shared_models):
     config = published_config(shared_models, "gemma-4-E2B-it", 6)
     config["text_config"]["num_kv_shared_layers"] = 1
-    check_forward_pass(*gpu_programs(config), STEPS["1"], {"MLP": MOST_LAUNCHES["MLP"] + 4})
+    check_forward_pass(*gpu_programs(config), STEPS["1"], {"MLP": MOST_LAUNCHES["MLP"] + 5})
 
 
 @pytest.mark.heavy

@@ -9,6 +9,7 @@ from pallas_kernels.kv_write import Heads, rotate_and_write
 from pallas_kernels.kv_write import reference as write_reference
 from pallas_kernels.matmul import Matrix, linear
 from pallas_kernels.matmul import reference as linear_reference
+from pallas_kernels.matmul.check import INT4
 from pallas_kernels.norm import Branch, add_norm
 from pallas_kernels.norm import reference as norm_reference
 from pallas_kernels.partial_sums import PartialSums
@@ -68,6 +69,8 @@ CASES = {
     "linear": {
         "one token, split": {"tokens": 1, "outputs": 40, "inputs": 1000, "finish": "sums", "dtype": "bfloat16"},
         "FP8, split": {"tokens": 20, "outputs": 48, "inputs": 256, "finish": "sums", "layout": fp8(16, 32)},
+        "unequal parts": {"tokens": 2, "outputs": 32, "inputs": 640, "finish": "sums"},
+        "INT4 in unequal parts": {"tokens": 2, "outputs": 32, "inputs": 448, "finish": "sums", "layout": INT4},
         "a side matrix": {
             "tokens": 4,
             "outputs": 150,

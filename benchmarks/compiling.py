@@ -9,6 +9,7 @@ run traces and lowers each program, finds it in the cache and reads it, and stop
 import contextlib
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -46,9 +47,11 @@ def compile_once(config: Path, label: str) -> None:
     started, cpu = time.perf_counter(), time.process_time()
     *_, programs = gpu_programs(json.loads(config.read_text()))
     (compile_all if label == "cold" else read_all)(programs.all())
-    count, sizes = sum(len(program.sizes) for program in programs.all()), programs.token_ladder.sizes
+    model_programs = programs.forward.whole, *programs.joined.decode.values()
+    count, of_model = (sum(len(program.sizes) for program in each) for each in (programs.all(), model_programs))
     seconds = f"{time.perf_counter() - started:.0f} s, {time.process_time() - cpu:.0f} s of CPU"
-    print(f"{label}: {seconds}, for {count} programs; {len(sizes)} sizes of step", flush=True)
+    ptxas = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    print(f"{label}: {seconds} and {ptxas:.0f} s in ptxas, for {count} programs; {of_model} hold the model", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 import jax
+from flax import nnx
 
 from devtools.no_device import assemble
 from jaxserve.layers.linear import Linear
@@ -137,11 +138,11 @@ class Costs:
         ]
 
     def narrow_streams(self, multiprocessors):
-        """The launches that stream weights with fewer programs than the card has multiprocessors."""
+        """The launches that stream weights with fewer programs than multiprocessors. cuBLAS's grids are unknown."""
         return [
             (launch.name, launch.programs)
             for launch in self.compiled.launches
-            if self.weight_reads(launch).total() >= STREAM_BYTES and (launch.programs or 0) < multiprocessors
+            if self.weight_reads(launch).total() >= STREAM_BYTES and 0 < (launch.programs or 0) < multiprocessors
         ]
 
     def spills(self):
@@ -163,11 +164,10 @@ class Costs:
     @functools.cached_property
     def _chosen_share(self):
         """Of each stack of experts: the share that the tokens are expected to choose, if they choose evenly."""
-        shares = {}
-        for layer in self.model.model.layers:
-            if experts := _experts(layer):
-                top_k = (layer.router if hasattr(layer, "router") else layer.mlp).top_k
-                shares |= dict.fromkeys(self._at(experts), 1 - (1 - top_k / experts.stack.count) ** self.tokens)
+        shares, modules = {}, [module for _, module in nnx.iter_graph(self.model)]
+        for experts in (module for module in modules if isinstance(module, Experts)):
+            top_k = min(module.top_k for module in modules if hasattr(module, "top_k"))
+            shares |= dict.fromkeys(self._at(experts), 1 - (1 - top_k / experts.stack.count) ** self.tokens)
         return shares
 
     @functools.cached_property

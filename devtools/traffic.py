@@ -20,9 +20,12 @@ class Recorded(NamedTuple):
     size: StepSize
     is_joined: bool
     only_decodes: bool
+    has_drafts: bool
     proposes: bool
     counts: np.ndarray  # [S] each row's tokens
     lengths: np.ndarray  # [S] its context, with them
+    streams: int  # the rows that decode
+    prompt_tokens: int  # in the others
     sampled: int  # tokens that the step gave
 
 
@@ -61,7 +64,10 @@ class RecordingRunner:
         )
         self._lengths[slots], self._has_drafts[slots] = lengths - plan.drafts + accepted, plan.proposes
         size, sampled = joined or self._sizes.forward_for(plan), int((accepted + plan.samples).sum())
-        self.steps.append(Recorded(size, bool(joined), plan.is_steady, plan.proposes, plan.counts, lengths, sampled))
+        is_stream = plan.tokens[plan.counts.cumsum() - 1] == ON_DEVICE
+        kind = bool(joined), plan.is_steady, bool(plan.drafts.any()), plan.proposes
+        totals = int(is_stream.sum()), int(plan.counts[~is_stream].sum()), sampled
+        self.steps.append(Recorded(size, *kind, plan.counts, lengths, *totals))
         return accepted
 
 
@@ -80,7 +86,8 @@ def record(capacity, sizes, streams, requests, lengths=None):
 def padding(steps):
     """Its share of the tokens that are computed in steps of more than `SMALL_STEP`."""
     large = [step for step in steps if tokens_in(step.size) > SMALL_STEP]
-    return 1 - sum(int(step.counts.sum()) for step in large) / sum(tokens_in(step.size) for step in large)
+    computed = sum(tokens_in(step.size) for step in large)
+    return computed and 1 - sum(int(step.counts.sum()) for step in large) / computed
 
 
 def may_prefill(step):

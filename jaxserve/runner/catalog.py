@@ -16,7 +16,7 @@ from jaxserve.runner.batch import ForwardOutput, Inputs, SamplerInput, StaticArg
 from jaxserve.runner.device import Device
 from jaxserve.runner.download import Sampled
 from jaxserve.runner.drafters import choose_drafter, verify
-from jaxserve.runner.forward_pass import GRAPH_OPTIONS, ForwardPass, Weights
+from jaxserve.runner.forward_pass import ForwardPass, Weights
 from jaxserve.runner.joined import Joined
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.pooling import PoolingPass
@@ -66,7 +66,7 @@ class Catalog:
         self.state = DeviceState(self.forward.cache, sampler, history)
         self._add_sampling(capacity, model.vocab_size, config, device)
         self._add_prefix_hits(capacity)
-        self._add_drafting(drafter, len(model.taps), static, device.is_gpu)
+        self._add_drafting(drafter, len(model.taps), static)
         self.adapters = AdapterWriter(model, shapes)
         self.generates, sizes = model.generates, (self.token_ladder, self.row_ladder)
         self.pooling = PoolingPass(model, *sizes, shapes, device.backend, self._options) if model.pools else None
@@ -146,9 +146,10 @@ class Catalog:
         if forwarded.inputs is None:
             return state, None
         hidden = forwarded.hidden if forwarded.features is None else forwarded.features
-        return link(self.propose if proposes or not self.follow.sizes else self.follow, size)(
-            state, weights, hidden, forwarded.inputs
-        )
+        return link(self.drafting(proposes=proposes), size)(state, weights, hidden, forwarded.inputs)
+
+    def drafting(self, *, proposes: bool) -> Program:
+        return self.propose if proposes or not self.follow.sizes else self.follow
 
     def _hidden(self, count: int, taps: int = 0) -> Any:
         return self.shapes.array(count, max(taps, 1) * self._hidden_size, dtype=self._dtype)
@@ -250,10 +251,9 @@ class Catalog:
             (1,) * bool(capacity.snapshots),
             lambda _: (cache, upload(2), upload(2)),
             updates=True,
-            options=GRAPH_OPTIONS,
         )
 
-    def _add_drafting(self, drafter: verify.Drafter | None, taps: int, static: StaticArgs, is_gpu: bool) -> None:
+    def _add_drafting(self, drafter: verify.Drafter | None, taps: int, static: StaticArgs) -> None:
         upload, state, structure = self.shapes.upload, self.state, self._structure
 
         def drafting(*, proposes: bool, is_needed: bool) -> Program:
@@ -267,7 +267,7 @@ class Catalog:
                 self.sizes.forward if is_needed else (),
                 lambda n: (state, self.weights, self._hidden(tokens_in(n), taps), self.forward.activations(n).inputs),
                 updates=True,
-                options=GRAPH_OPTIONS if is_gpu else self._options,
+                options=self._options,
                 results_in=self.shapes.staging,
             )
 

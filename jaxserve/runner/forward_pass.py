@@ -22,18 +22,6 @@ from jaxserve.runner.shapes import Decoding, StepSize
 from jaxserve.runner.upload import UploadLayout
 
 Weights = list[jax.Array]  # The model's leaves. Walking the module on every call would cost more than a step.
-GRAPH_OPTIONS = {
-    # XLA takes pools that fill the card for a shortage, and would spend seconds looking for values to recompute.
-    # It would also split a narrow product's inputs, and sum the float32 parts in a second launch.
-    "xla_disable_hlo_passes": "rematerialization,splitk-rewriter",
-    # By default each collective ends one CUDA graph and begins another.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,COLLECTIVES",
-    "xla_gpu_enable_cub_radix_sort": False,  # So would this sort, which XLA picks for some cards and sizes.
-    # It compiles each of XLA's fusions several times over, and those here are little but arithmetic on indices.
-    "xla_gpu_experimental_enable_fusion_autotuner": False,
-    # Large products go to cuBLAS. XLA would build, and on a card time, kernels of its own for each shape and size.
-    "xla_gpu_enable_triton_gemm": False,
-}
 
 
 class ForwardPass:
@@ -107,7 +95,7 @@ class ForwardPass:
         def whole_arguments(size: StepSize) -> tuple[Any, ...]:
             return cache, weights, *inputs(size), shapes.copied(self._end.trace(size).out_info)
 
-        options = on_cpu if device.is_native else GRAPH_OPTIONS
+        options = on_cpu if device.is_native else None
         whole = Program(forward_pass, sizes, whole_arguments, updates=True, recycles=True, sized=True, options=options)
         self._results: dict[StepSize, ForwardOutput] = {}  # the last of each size
         is_whole = device.joins_programs or device.is_native or capacity.pages_per_block  # Views exist only inside one.

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxserve.engine.plan import Capacity
 from jaxserve.runner.batch import SamplerInput
 from jaxserve.runner.download import Download
-from jaxserve.runner.forward_pass import GRAPH_OPTIONS, Weights
+from jaxserve.runner.forward_pass import Weights
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.program import Program, inlined
 from jaxserve.runner.sampling import EVERY_STAGE, Masks, SamplerState, Stages
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jaxserve.runner.catalog import Catalog
 
 # A step takes the first of these that covers its requests. Each costs a compilation of the whole model at every size.
-_STAGES = Stages(), Stages(adjust=True, draw=True), EVERY_STAGE
+_STAGES = Stages(adjust=True, draw=True), EVERY_STAGE
 
 
 class Joined:
@@ -65,7 +65,6 @@ class Joined:
             arguments,
             updates=True,
             sized=True,
-            options=GRAPH_OPTIONS,
             results_in=self._shapes.staging,
         )
 
@@ -92,7 +91,6 @@ class Joined:
             lambda size: (parts.state, parts.weights, forward.upload(size)),
             updates=True,
             sized=True,
-            options=GRAPH_OPTIONS,
             results_in=self._shapes.staging,
         )
 

@@ -13,6 +13,18 @@ from jaxserve.logs import progress
 from jaxserve.runner.placement import PINNED
 
 Size = Any  # a count, or one of the tuples in `shapes.py`
+_GPU_OPTIONS = {
+    # XLA takes pools that fill the card for a shortage, and would spend seconds looking for values to recompute.
+    # It would also split a narrow product's inputs, and sum the float32 parts in a second launch.
+    "xla_disable_hlo_passes": "rematerialization,splitk-rewriter",
+    # By default each collective ends one CUDA graph and begins another.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,COLLECTIVES",
+    "xla_gpu_enable_cub_radix_sort": False,  # So would this sort, which XLA picks for some cards and sizes.
+    # It compiles each of XLA's fusions several times over, and most here are arithmetic on indices.
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+    # Large products go to cuBLAS. XLA would build, and on a card time, kernels of its own for each shape and size.
+    "xla_gpu_enable_triton_gemm": False,
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,7 +41,7 @@ class Program:
     updates: bool = False
     recycles: bool = False  # The last argument is an earlier result, whose buffers are donated to the new one.
     sized: bool = False  # The function takes `size` as a keyword.
-    options: dict[str, Any] | None = None  # for the compiler
+    options: dict[str, Any] | None = None  # for a CPU's compiler
     results_in: jax.NamedSharding | None = None  # where whatever else it returns goes, if not to the devices
     compiled: dict[Size, jax.stages.Compiled] = dataclasses.field(default_factory=dict)
 
@@ -62,7 +74,7 @@ class Program:
             donate_argnums=donated,
             keep_unused=self.recycles,
             out_shardings=results,
-            compiler_options=self.options,
+            compiler_options=_GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else self.options,
         )
         return jitted.trace(*arguments)
 

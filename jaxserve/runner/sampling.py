@@ -237,6 +237,8 @@ def _threshold(keys: jax.Array, mass: jax.Array, wanted: jax.Array, bits_per_pas
 
     def refine(done: jax.Array, found: jax.Array) -> jax.Array:
         shift = (32 - bits_per_pass * (done + 1)).astype(jnp.uint32)
+        if bits_per_pass > 1:  # With its own shift folded in, each unrolled pass would be compiled anew.
+            shift = jax.lax.optimization_barrier(shift)
         candidates = found | (digits << shift)  # [S, digits]
         held = jnp.where(keys[:, None, :] >= candidates[:, :, None], mass[:, None, :], 0).sum(axis=2)
         return jnp.where(held >= wanted, candidates, found).max(axis=1, keepdims=True)

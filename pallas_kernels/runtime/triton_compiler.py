@@ -7,8 +7,17 @@ from typing import Any
 import jax
 import jax_triton
 import triton
+from jax._src.lib import gpu_triton
 
-# Line tables are for profilers. They are much of the PTX, of which XLA handles a copy for each launch in a step.
+
+def _without_ir(*fields: Any, stock: Any = gpu_triton.TritonKernel) -> Any:
+    """A kernel as jax-triton makes it, less Triton's own IR, which nothing reads."""
+    name, warps, ctas, shared_bytes, ptx, _, *rest = fields
+    return stock(name, warps, ctas, shared_bytes, ptx, "", *rest)
+
+
+# XLA parses, hashes and stores a copy of a kernel for each of its launches, so what only debuggers want is left out.
+gpu_triton.TritonKernel = _without_ir
 if "TRITON_DISABLE_LINE_INFO" not in os.environ:
     triton.knobs.compilation.disable_line_info = True
 

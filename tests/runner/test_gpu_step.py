@@ -12,10 +12,13 @@ import pytest
 from devtools.gpu_programs import A100, H100, SETUPS, gpu_programs
 from devtools.launches import compile_launches
 from devtools.no_device import abstract, gpu_mesh
+from devtools.run_costs import LAUNCH_SECONDS, RunCosts
 from devtools.shapes import LLAMA_8B, published_config
 from devtools.step_costs import MOST_LAUNCHES, MOST_PREFILL_TRAFFIC, MOST_TRAFFIC, OUTSIDE, Costs, kind_of
+from devtools.traffic import record
 from jaxserve.commands.plan import plan_deployment
 from jaxserve.config import EngineConfig
+from jaxserve.config.gpus import GPUS
 from jaxserve.models import build_model
 from jaxserve.runner.program import inlined
 from jaxserve.runner.sampling import Masks, Stages
@@ -217,6 +220,21 @@ def test_sampling_with_a_top_k_reads_the_logits_once(rows, adjust):
     assert compiled.thunks == ["CommandBuffer"]
     assert len(compiled.launches) <= 12
     assert Costs(model, compiled, rows).spills() == {}
+
+
+@pytest.mark.slow
+def test_a_run_costs_what_the_models_shapes_say():
+    model, capacity, programs = short_llama()
+    steps = record(capacity, programs.sizes, 1, 1, [(1000, 3)])[1:]  # without the prompt's
+    costs, card = RunCosts(model, capacity, programs), GPUS["h100"]
+    weights = weight_bytes(model) - 2 * model.vocab_size * model.hidden_size  # Only a row of the embedding is read.
+    for length, step in zip((1001, 1002), steps, strict=True):
+        spent = costs.of(step)
+        assert 2 * 7 < spent.launches <= 2 * MOST_LAUNCHES["MLP"] + MOST_OUTSIDE
+        assert weights < spent.weights < 1.02 * weights
+        assert spent.caches == (length + 1) * 2 * 2 * 8 * 128 * 2  # layers, keys and values, heads, bytes
+        assert spent.operations == pytest.approx(weights + length * 2 * 4 * 32 * 128, rel=1e-4)
+        assert spent.seconds(card) == pytest.approx(weights / 3350e9 + spent.launches * LAUNCH_SECONDS, rel=0.03)
 
 
 @pytest.mark.slow

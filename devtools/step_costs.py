@@ -172,7 +172,11 @@ class Costs:
 
     @functools.cached_property
     def _cache_shapes(self):
-        return {each.results[0].dims for each in self.compiled.instructions if ".pools" in each.argument}
+        """With those in which guests see their hosts' arrays."""
+        instructions = self.compiled.instructions
+        pools = {each.results[0] for each in instructions if ".pools" in each.argument}
+        sizes, views = {pool.nbytes for pool in pools}, (each for each in instructions if each.opcode == "bitcast")
+        return {array.dims for array in (*pools, *(each.results[0] for each in views)) if array.nbytes in sizes}
 
 
 def _is_product(instruction):

@@ -9,7 +9,7 @@ import re
 import jax
 import pytest
 
-from devtools.gpu_programs import A100, H100, SETUPS, gpu_programs
+from devtools.gpu_programs import A100, H100, SETUPS, FieldSetup, gpu_programs
 from devtools.launches import compile_launches
 from devtools.no_device import abstract, gpu_mesh
 from devtools.run_costs import LAUNCH_SECONDS, RunCosts
@@ -23,6 +23,7 @@ from jaxserve.models import build_model
 from jaxserve.runner.program import inlined
 from jaxserve.runner.sampling import Masks, Stages
 from jaxserve.runner.shapes import Decoding
+from jaxserve.runner.sharing import Guest
 from jaxserve.startup.memory import state_bytes_per_slot, workspace_bytes
 from jaxserve.weights.loading import weight_bytes
 from pallas_kernels.backend import Backend
@@ -55,6 +56,7 @@ HEAVY = {
     "Qwen3-30B-A3B": ("1", "256 with drafts"),
 }
 DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
+PLANNED = SETUPS | {"tight": FieldSetup("gemma-4-31B-it", 6, "h100", "13.0.0", {"max_model_len": "auto"})}
 PASS_THROUGH = {"parameter", "custom-call", "get-tuple-element", "bitcast"}
 MOST_OUTSIDE = 45  # launches in no layer
 
@@ -168,8 +170,9 @@ def test_gemma_on_four_a100s_has_two_all_reduces_a_layer_and_a_quarter_of_the_we
     memory = step.memory_analysis()
     weights = memory.argument_size_in_bytes - memory.alias_size_in_bytes
     assert weights == pytest.approx(weight_bytes(build_model(part)) / 4, rel=0.01)
-    pools = {pool.sharding.shard_shape(pool.shape) for pool in programs.forward.cache.pools}
-    assert {shape[2] for shape in pools} == {4, 1}  # of 16 and 4 KV heads
+    pools = {pool.sharding.shard_shape(pool.shape) for pool in jax.tree.leaves(programs.forward.cache.pools)}
+    guests = {pool.entry[1] for pool in programs.forward.cache.pools if isinstance(pool, Guest)}
+    assert (guests, {shape[2] for shape in pools}) == ({4}, {1})  # of 16 and 4 KV heads
     for shape in pools:
         assert {"parameter"} < makers(step.as_text(), ",".join(map(str, shape))) <= PASS_THROUGH
 
@@ -260,17 +263,17 @@ def own_bytes(tree):
 
 @pytest.mark.parametrize(
     ("name", "depth"),
-    [case(name, "period", in_ci=True) for name in "AC"]  # CI starts B in test_rehearsal.py.
-    + [case(name, "full", in_ci=False) for name in SETUPS],
+    [case(name, "period", in_ci=True) for name in ("A", "C", "tight")]  # CI starts B in test_rehearsal.py.
+    + [case(name, "full", in_ci=False) for name in PLANNED],
 )
 def test_a_setups_whole_step_compiles_for_its_gpu_within_what_plan_allowed(shared_models, name, depth):
-    setup = SETUPS[name]
+    setup = PLANNED[name]
     plan = plan_deployment(EngineConfig(model=setup.folder(shared_models), **setup.options), setup.gpu)
     model, capacity, programs = setup.programs(shared_models, setup.period if depth == "period" else None)
     pools, forward = programs.forward.cache.pools, programs.forward.whole
     wanted = programs.all() if depth == "full" else [forward, programs.head, programs.copy_state, programs.propose]
     compiled = {program: program[program.sizes[-1]] for program in wanted if program.sizes}
-    assert (programs.propose in compiled, programs.copy_state in compiled) == (name == "C", name != "B")
+    assert (programs.propose in compiled, programs.copy_state in compiled) == (name == "C", name in ("A", "C"))
 
     shapes = {",".join(map(str, pool.sharding.shard_shape(pool.shape))) for pool in jax.tree.leaves(pools)}
     for program in {forward, programs.propose, programs.copy_state} & set(compiled):
@@ -296,6 +299,25 @@ def test_a_setups_whole_step_compiles_for_its_gpu_within_what_plan_allowed(share
         assert held == planned
         assert compiled[forward].memory_analysis().argument_size_in_bytes <= planned + tables
         assert held + tables + in_flight <= plan.budget_bytes
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("Qwen3.5-2B", "triton"), ("Qwen3.5-2B", "xla"), ("gemma-4-31B-it", "xla")]
+)
+def test_no_guest_copies_its_hosts_array_in_a_burst_or_in_xlas_own_operations(shared_models, name, kernels):
+    whole, period = (published_config(shared_models, name, depth) for depth in (None, PERIODS[name]))
+    device = dataclasses.replace(H100, memory=170 << 30, backend=Backend(kernels, 90), bandwidth=3e12)
+    _, capacity, programs = gpu_programs(whole, period, device, language_model_only=True)
+    if kernels == "xla":
+        compiled = programs.forward.whole[64]
+    else:
+        burst = next(program for (_, repeats), program in programs.joined.decode.items() if repeats > 1)
+        compiled = burst[burst.sizes[0]]
+    host = max(map(own_bytes, jax.tree.leaves(programs.forward.cache.pools)))
+    assert capacity.pages_per_block
+    assert compiled.memory_analysis().alias_size_in_bytes >= own_bytes(programs.forward.cache.pools)
+    assert compiled.memory_analysis().temp_size_in_bytes < host / 4
 
 
 @pytest.mark.heavy

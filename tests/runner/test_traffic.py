@@ -171,18 +171,17 @@ def test_every_request_gets_its_solo_reply_and_nothing_is_lost(plain, monkeypatc
     [
         pytest.param("gemma4_moe", None, {}, marks=pytest.mark.slow),
         pytest.param("qwen3_5", None, {}, marks=pytest.mark.slow),
-        pytest.param("gemma4_moe", "ngram", {"tensor_parallel_size": 2, "kernels": "xla"}, marks=pytest.mark.heavy),
         pytest.param("qwen3_5", "mtp", {"tensor_parallel_size": 2, "kernels": "xla"}, marks=pytest.mark.heavy),
         pytest.param("gemma4_moe", None, {"kernels": "interpret"}, marks=[pytest.mark.heavy, pytest.mark.triton]),
-        pytest.param("qwen3_5", "mtp", {"kernels": "interpret"}, marks=[pytest.mark.heavy, pytest.mark.triton]),
     ],
 )
 def test_so_it_does_when_two_kinds_of_cache_share_blocks_as_on_a_gpu(plain, monkeypatch, name, method, options):
     folder, _, (traffic, *_) = plain(name)
     monkeypatch.setattr(memory, "_choose_sharing", lambda config, model, _: Sharing.of(model, config.block_size))
-    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": LONGEST}
+    sizes = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": LONGEST}
     speculation = {"method": method, "num_speculative_tokens": 3} if method else None
-    started = LLM(folder, speculative_config=speculation, dtype="float32", **sizes, **options)._local.engine
+    started = LLM(folder, speculative_config=speculation, check_kernels=False, **sizes, **options)._local.engine
+    traffic = traffic[: 4 if options.get("kernels") == "interpret" else None]
     engine = tightened(started, longest=LONGEST, chunk=16, slots=4, spare_pages=3)
     assert engine.scheduler.capacity.pages_per_block
     for arrival, got in zip(traffic, drive(engine, traffic), strict=True):

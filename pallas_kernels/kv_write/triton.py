@@ -170,7 +170,7 @@ def load_queries(projected, cos, sin, weight, token, head, d, live, tokens, P: t
 @triton.jit
 def load_gates(projected, token, head, d, live, tokens, P: tl.constexpr) -> tl.tensor:
     first = projected + P.queries + head * P.query_stride + P.dim
-    return tl.sigmoid(load_sum(first, token, d, live & (d < P.dim), P.terms, tokens, P.stride))
+    return tl.sigmoid(_load(first, token, d, live & (d < P.dim), tokens, P))
 
 
 @triton.jit
@@ -180,7 +180,7 @@ def load_keys(projected, cos, sin, weight, token, head, d, live, tokens, P: tl.c
 
 @triton.jit
 def load_values(projected, token, head, d, live, tokens, P: tl.constexpr) -> tl.tensor:
-    values = load_sum(projected + P.values + head * P.dim, token, d, live & (d < P.dim), P.terms, tokens, P.stride)
+    values = _load(projected + P.values + head * P.dim, token, d, live & (d < P.dim), tokens, P)
     if P.norms_values:
         values *= inverse_rms(values, P.dim, P.value_eps)
     return values
@@ -200,11 +200,22 @@ def store_heads(new, pool, slots, scale, PLANE: tl.constexpr, token, head, d, li
 def _turned(first, cos, sin, weight, token, d, live, tokens, P: tl.constexpr) -> tl.tensor:
     """The heads at `first`, after their norm and rotation. A channel's partner is a second load, from the cache."""
     turns, partner, angle = live & (d < 2 * P.half), (d + P.half) % (2 * P.half), token * P.half + d % P.half
-    own = load_sum(first, token, d, live & (d < P.dim), P.terms, tokens, P.stride)
-    other = load_sum(first, token, partner, turns, P.terms, tokens, P.stride)
+    own = _load(first, token, d, live & (d < P.dim), tokens, P)
+    other = _load(first, token, partner, turns, tokens, P)
     cosine, sine = tl.load(cos + angle, mask=turns, other=1.0), tl.load(sin + angle, mask=turns, other=0.0)
     if P.norms:
         own_scale, other_scale = tl.load(weight + d, mask=d < P.dim, other=0.0), tl.load(weight + partner)
         inverse = inverse_rms(own, P.dim, P.eps)
         own, other = own * inverse * (own_scale + P.offset), other * inverse * (other_scale + P.offset)
     return own * cosine + tl.where(d < P.half, -other, other) * sine
+
+
+@triton.jit
+def _load(first, token, column, mask, tokens, P: tl.constexpr) -> tl.tensor:
+    """The terms' sum. ptxas would begin all of their loads at once, and attention has registers for only four."""
+    FIRST_TERMS: tl.constexpr = (P.terms - 1) % 4 + 1
+    total = load_sum(first, token, column, mask, FIRST_TERMS, tokens, P.stride)
+    if P.terms > 4:
+        for before in range(FIRST_TERMS * tokens, P.terms * tokens, 4 * tokens):
+            total += load_sum(first, token + before, column, mask, 4, tokens, P.stride)
+    return total

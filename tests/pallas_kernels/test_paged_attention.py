@@ -100,7 +100,7 @@ def test_matches_reference_when_a_decode_rotates_writes_and_gates(name):
         pool[pages, :, :, offsets] = np.nan
     slots = np.pad(pages * 16 + offsets, (0, tokens - live), constant_values=-1)
     width = sum(heads.widths(pool.shape[2], dim))
-    projected = PartialSums(rng.standard_normal((2 * tokens, width + 8), np.float32) / 2, 2, 8, width)
+    projected = PartialSums(rng.standard_normal((5 * tokens, width + 8), np.float32) / 3, 5, 8, width)
     angles, weights = rng.uniform(0, 7, (tokens, 1, 4)).astype(np.float32), rng.random((2, dim), np.float32)
     written = np.cos(angles), np.sin(angles), slots, *((None, None) if heads.eps is None else weights), None
     how = {"scale": dim**-0.5, "window": case.get("window")}

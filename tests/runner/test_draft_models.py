@@ -5,10 +5,12 @@ import functools
 import itertools
 import json
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from devtools.gpu_programs import gpu_programs
 from devtools.seeded import make_checkpoint
 from devtools.seeded.adapters import make_adapter
 from devtools.seeded.drafts import SPECS, TAPS, make_draft
@@ -20,6 +22,8 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.request import Request, Sampling
 from jaxserve.layers import shortlist
 from jaxserve.lora.request import LoRARequest
+from jaxserve.runner.sharing import Sharing
+from jaxserve.startup import memory
 from jaxserve.startup.draft_model import with_draft_tensors
 from jaxserve.startup.resolve import describe_model
 from jaxserve.weights.files import open_tensors
@@ -133,6 +137,31 @@ def test_drafts_are_the_publishers_through_chunks_hits_and_preemption(drafting, 
 @pytest.mark.parametrize("name", ["gemma4_e2b_assistant", "llama_eagle3"])
 def test_so_are_they_on_the_gpus_kernels(drafting, name):
     check_drafts(tightened(drafting(name, kernels="interpret")._local.engine, chunk=16), name)
+
+
+@pytest.mark.heavy
+def test_an_assistant_finds_its_targets_pages_in_shared_blocks(seeded, draft, monkeypatch):
+    name = "gemma4_e2b_assistant"
+    monkeypatch.setattr(memory, "_choose_sharing", lambda config, model, _: Sharing.of(model, config.block_size))
+    given, sizes = {"model": str(draft(name)), "num_speculative_tokens": 3}, {"num_gpu_blocks_override": None}
+    engine = LLM(seeded(SPECS[name].target), speculative_config=given, **ONE_SIZE | sizes)._local.engine
+    assert engine.scheduler.capacity.stride > 1
+    check_drafts(tightened(engine, chunk=16), name)
+
+
+@pytest.mark.heavy
+@pytest.mark.triton
+@pytest.mark.optimised
+@pytest.mark.usefixtures("no_compile_cache")
+def test_and_on_a_gpu_it_copies_no_array_to_read_them(seeded, draft):
+    name = "gemma4_e2b_assistant"
+    config = json.loads((seeded(SPECS[name].target) / "config.json").read_text())
+    given = {"model": str(draft(name)), "num_speculative_tokens": 2}
+    _, capacity, programs = gpu_programs(config, speculative_config=given, dtype="bfloat16")
+    decode = next(iter(programs.joined.decode.values()))
+    used = decode[max(decode.sizes[:2], key=lambda size: size.tokens)].memory_analysis().temp_size_in_bytes
+    assert capacity.stride > 1
+    assert used < max(pool.size for pool in jax.tree.leaves(programs.forward.cache.pools)) / 2
 
 
 def test_a_draft_model_sleeps_wakes_and_is_updated_with_its_target(drafting, draft):

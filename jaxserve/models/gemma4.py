@@ -126,7 +126,7 @@ class GemmaBackbone(Backbone):
     def layer_inputs(self, tokens: jax.Array, x: jax.Array, step: StepContext) -> jax.Array:
         shape = (len(tokens), -1, self.input_width)
         looked_up = self.embed_tokens_per_layer.look_up(tokens, step.split).reshape(shape) * math.sqrt(self.input_width)
-        projected = self.to_inputs.unrounded(x, step).reshape(shape) / math.sqrt(x.shape[1])
+        projected = self.to_inputs.finished(x, "sums", step)[0].total().reshape(shape) / math.sqrt(x.shape[1])
         return (looked_up + self.per_layer_projection_norm(projected)) / math.sqrt(2)
 
 

@@ -45,7 +45,7 @@ def causal_conv(
         *((starts, starts, weight) if drafts is None else (drafts.counts, drafts.accepted, pools[1])),  # or unread
         out_types=(jax.ShapeDtypeStruct(x.shape, x.dtype),),
         grid=(cdiv(channels, TILE_CHANNELS), sequences + tiles),
-        warps=WARPS,
+        warps=WARPS if tiles else WARPS // 2,  # For so few rows ptxas would keep 8 warps to 32 registers, and spill.
         backend=backend,
         TOKENS=tokens,
         SEQUENCES=sequences,

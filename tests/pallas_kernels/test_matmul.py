@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import Matrix, matmul, reference, unpacked, xla
+from pallas_kernels.matmul import Matrix, linear, matmul, reference, unpacked, xla
 from pallas_kernels.matmul.check import BLOCK_FP8, INT4, NVFP4
+from pallas_kernels.sample import totals
 from tests.support.kernel_backends import TRITON
 from tests.support.moe_cases import (
     LAYOUTS,
@@ -100,6 +101,15 @@ def test_a_long_prefill_rounds_each_weight_once_and_a_shorter_one_never(name):
     exact, x = np.float32(dequantized(matrix).T), np.eye(unpacked.LEAST_TOKENS, inputs).astype("bfloat16")
     np.testing.assert_array_equal(product(x, matrix)[:inputs], np.float32(exact.astype("bfloat16")))
     np.testing.assert_allclose(product(x[:inputs], matrix), exact, rtol=2**-23)
+
+
+@pytest.mark.triton
+def test_a_long_prefill_keeps_its_activation_and_its_side():
+    x, matrix = linear_inputs(tokens=unpacked.LEAST_TOKENS, outputs=32, inputs=64)
+    arrays = x, matrix, Matrix(np.asarray(x)[:5]), np.asarray(x)[::-1]
+    got = jax.jit(lambda *arrays: totals(linear(*arrays, finish="silu", backend=TRITON, may_unpack=True)))(*arrays)
+    expected = jax.jit(functools.partial(reference.linear, finish="silu"))(*arrays)
+    assert max(relative_error(*pair) for pair in zip(got, expected, strict=True)) <= TOLERANCE["float32"]
 
 
 def test_a_nan_stays_in_its_token(backend):

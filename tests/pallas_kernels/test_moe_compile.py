@@ -116,7 +116,7 @@ def test_fp8_prefill_multiplies_e4m3_operands(capability):
     _, x, _, *rest = mixture(capability, "Qwen3.5-35B-A3B", 512, BLOCK_FP8)
     choices = (jax.ShapeDtypeStruct((512, 8), dtype) for dtype in ("int32", "float32"))
     (product,) = build_kernels(functools.partial(matmul, backend=backend), *dense)
-    _, gate_up, _ = build_kernels(functools.partial(fused_moe, activation="silu", backend=backend), x, *choices, *rest)
+    gate_up, _ = build_kernels(functools.partial(fused_moe, activation="silu", backend=backend), x, *choices, *rest)
     for kernel in (product, gate_up):
         assert_suits(kernel, capability)
         assert kernel.spilled_bytes == 0, kernel

@@ -25,6 +25,7 @@ from jaxserve.runner.sampling import Masks, Stages
 from jaxserve.runner.shapes import Decoding
 from jaxserve.runner.sharing import Guest
 from jaxserve.startup.memory import state_bytes_per_slot, workspace_bytes
+from jaxserve.startup.resolve import describe_model
 from jaxserve.weights.loading import weight_bytes
 from pallas_kernels.backend import Backend
 
@@ -135,6 +136,16 @@ def test_a_period_of_layers_is_one_command_buffer_and_wastes_nothing(shared_mode
     if "256" in step:  # The whole model may leave room for fewer.
         whole, options = period, options | {"max_num_seqs": 256, "max_model_len": 8192}
     check_forward_pass(*gpu_programs(whole, period, **options), STEPS[step])
+
+
+@pytest.mark.parametrize(("tokens", "unpacked"), [(512, 0), (1024, 2 * 14336 * 4096 * 2)])
+def test_the_workspace_holds_the_largest_weight_that_a_prefill_unpacks(tokens, unpacked):
+    plain = LLAMA_8B | {"num_hidden_layers": 1}
+    packed = plain | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}}
+    capacity = dataclasses.replace(short_llama()[1], max_num_batched_tokens=tokens)
+    models = (describe_model(EngineConfig(), config) for config in (packed, plain))
+    larger, smaller = (workspace_bytes(model, capacity, dataclasses.replace(H100, is_gpu=False)) for model in models)
+    assert larger - smaller == unpacked
 
 
 @pytest.mark.heavy

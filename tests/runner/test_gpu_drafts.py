@@ -29,6 +29,7 @@ def test_three_drafts_read_under_half_of_three_heads_in_one_graph(shared_models,
     model, _, programs = gpu_programs(published_config(shared_models, target, layers), **options)
     compiled = compile_launches(programs.propose.lower(Decoding(4 * rows, rows, 4)))
     assert compiled.thunks == ["CommandBuffer"]
+    assert compiled.executable.memory_analysis().temp_size_in_bytes < 1 << 28  # So no pool is copied to be read.
     attending = [launch for launch in compiled.launches if launch.name == "attention_kernel"]
     assert len(attending) == 3 * len(model.draft_model.cache_of_layer)  # One for prefills would be a second.
 

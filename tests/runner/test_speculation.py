@@ -117,7 +117,8 @@ def check_turning_down(started):
         engine, turn = tightened(started, chunk=16, caches_prefixes=False), itertools.cycle(turns)
         engine.scheduler.drafting.pays = lambda *_, turn=turn: next(turn)
         # The first run has every draft rejected, so that the head proposes after each token.
-        script = (lambda done: output[done:]) if len(turns) > 1 else (lambda done: [output[done % len(output)] ^ 1])
+        # The second has one accepted, or eight drafts would end the reply before drafting had come and gone.
+        script = (lambda done: output[done:][:1]) if len(turns) > 1 else (lambda done: [output[done % len(output)] ^ 1])
         engine.runner = ScriptedDrafts(started.runner, script)
         (got,) = run(engine, Request(0, case["prompt_token_ids"], Sampling(len(output), logprobs=0)))
         assert (got.tokens, got.logprobs) == (output, pytest.approx(case["output_logprobs"], abs=TOLERANCE))

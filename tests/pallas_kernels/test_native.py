@@ -1,10 +1,12 @@
 """What the native kernels stand on: their build, the machine's limits, the threads and the FFI."""
 
 import concurrent.futures
+import errno
 import functools
 import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -88,6 +90,35 @@ def test_builders_share_their_work_and_an_edit_recompiles_only_what_it_touches(t
     (tmp_path / "b.cc").write_text("int b")
     with pytest.raises(native.UnavailableError, match=r"b\.cc.*error"):
         library()
+
+
+@pytest.fixture
+def small_build(tmp_path, monkeypatch):
+    """Of one function, with `tmp_path` as the cache."""
+    (tmp_path / "a.cc").write_text('extern "C" __attribute__((visibility("default"))) int seven() { return 7; }')
+    monkeypatch.setenv("JAXSERVE_NATIVE_CACHE", str(tmp_path))
+    return build.Build(machine.instruction_sets()[-1], root=tmp_path)
+
+
+def test_a_build_needs_no_locks_and_drops_only_old_files_of_its_own(small_build, tmp_path, monkeypatch):
+    monkeypatch.setattr(build.fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks available")))
+    own = [tmp_path / name.format("0a" * 10) for name in ("avx2-{}.so", "{}.o", "{}.1f.part")]
+    others = [tmp_path / name for name in ("libother.so", "main.o", "film.part")]
+    for path in own + others:
+        path.touch()
+        os.utime(path, (0, 0))
+    assert native._open(small_build).seven() == 7
+    assert [path for path in own + others if path.exists()] == others
+
+
+def test_a_library_that_does_not_load_here_is_built_again(small_build, tmp_path, monkeypatch):
+    monkeypatch.setattr(native, "PREBUILT", wheel := tmp_path / "prebuilt")
+    wheel.mkdir()
+    for path in (small_build.into(tmp_path), *tmp_path.glob("*.o"), wheel / small_build.name):
+        path.write_bytes(b"")
+    assert native._open(small_build).seven() == 7
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert native._open(small_build).seven() == 7
 
 
 @pytest.fixture

@@ -89,9 +89,11 @@ def _loaded() -> tuple[ctypes.CDLL, Instructions, int]:
     problems, count = [], thread_count()
     for each in instruction_sets():  # An old compiler lacks the newest.
         try:
-            loaded = ctypes.CDLL(str(_found(build := _build(each)) or build.into(_writable_folder())))
-        except (UnavailableError, OSError) as error:
+            loaded = _open(_build(each))
+        except UnavailableError as error:
             problems.append(str(error))
+        except OSError as error:  # The folder is at fault, so another build would fare no better.
+            raise UnavailableError(f"{error} (JAXSERVE_NATIVE_CACHE names another folder)") from None
         else:
             loaded.start_threads(count)
             return loaded, each, count
@@ -103,9 +105,15 @@ def _build(instructions: Instructions) -> Build:
     return Build(instructions, sanitize=bool(os.environ.get("JAXSERVE_SANITIZE")))
 
 
-def _found(build: Build) -> Path | None:
-    paths = PREBUILT / build.name, cache_folder() / build.name
-    return next((path for path in paths if os.access(path, os.R_OK)), None)
+def _found(build: Build) -> list[Path]:
+    return [path for path in (PREBUILT / build.name, cache_folder() / build.name) if os.access(path, os.R_OK)]
+
+
+def _open(build: Build) -> ctypes.CDLL:
+    for path in (found := _found(build)):
+        with contextlib.suppress(OSError):  # A wheel, or a shared home, may hold one for a newer C library.
+            return ctypes.CDLL(str(path))
+    return ctypes.CDLL(str(build.into(_writable_folder(), afresh=bool(found))))
 
 
 def _writable_folder() -> Path:

@@ -10,13 +10,15 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 PREBUILT = Path(__file__).with_name("prebuilt")  # A wheel has it.
 _KEPT_SECONDS = 30 * 24 * 3600
+_OWN_NAME = re.compile(r"(\w+-)?[0-9a-f]{20}\.(o|so|\w+\.part)")
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno")
 _SANITIZE = ("-fsanitize=address", "-DSANITIZED", "-g1", "-O1")
 
@@ -59,32 +61,34 @@ class Build:
         self._objects = {source: f"{self._digest(source)}.o" for source in sorted(root.rglob("*.cc"))}
         self.name = f"{instructions.name}-{_digest(list(self._objects.values()))}.so"
 
-    def into(self, folder: Path) -> Path:
+    def into(self, folder: Path, *, afresh: bool = False) -> Path:
         """The library. Of processes that want it at once, one builds and the others wait."""
         library = folder / self.name
-        with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if library.exists():
+        with _locked(folder):
+            if library.exists() and not afresh:
                 return library
             _trim(folder)
             objects = {source: folder / name for source, name in self._objects.items()}
 
             def compile_source(source: Path) -> None:
-                self._make(objects[source], f"-I{self._root}", "-c", source)
+                if afresh or not objects[source].exists():
+                    self._make(objects[source], f"-I{self._root}", "-c", source)
 
             with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as compilers:
-                list(compilers.map(compile_source, [source for source in objects if not objects[source].exists()]))
+                list(compilers.map(compile_source, objects))
             self._make(library, "-shared", *objects.values())
         return library
 
     def _make(self, target: Path, *arguments: str | Path) -> None:
-        unfinished = target.with_suffix(f".{os.getpid()}.part")
+        unfinished = target.with_suffix(f".{uuid.uuid4().hex}.part")
         environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
         command = [*compiler(), *self._flags, *map(str, arguments), "-o", str(unfinished)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
             raise UnavailableError(f"{command[0]} failed: " + "\n".join(errors[:8]))
+        with unfinished.open("rb") as written:
+            os.fsync(written.fileno())  # Or a power cut could leave a part of it under the finished name.
         unfinished.replace(target)
 
     def _digest(self, source: Path) -> str:
@@ -109,8 +113,18 @@ def _digest(texts: Sequence[str]) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:20]
 
 
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """It only saves work, since each file appears whole. Some network file systems have no locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            fcntl.flock(stack.enter_context((folder / "lock").open("a")), fcntl.LOCK_EX)
+        yield
+
+
 def _trim(folder: Path) -> None:
+    """The user may have named a folder that holds other libraries too."""
     for path in folder.iterdir():
         with contextlib.suppress(OSError):
-            if path.suffix in (".o", ".so", ".part") and path.stat().st_atime < time.time() - _KEPT_SECONDS:
+            if _OWN_NAME.fullmatch(path.name) and path.stat().st_atime < time.time() - _KEPT_SECONDS:
                 path.unlink()

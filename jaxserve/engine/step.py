@@ -9,6 +9,9 @@ from jaxserve.engine.plan import ON_DEVICE, Admission, Encoding, Plan, Save
 from jaxserve.engine.request import Adapter
 from jaxserve.engine.sequence import Sequence
 
+# Of the tokens in the chunks that are cut. Beside streams that nearly fill a rung, a prompt would otherwise trickle.
+_LEAST_KEPT = 1 / 4
+
 
 class Row(msgspec.Struct):
     sequence: Sequence
@@ -82,7 +85,8 @@ class Step:
     def cut_to(self, size: int) -> None:
         """Leaves the ends of its last chunks for the next step, if they are of plain text and have enough to give."""
         plain = list(itertools.takewhile(self._can_cut, reversed(range(len(self.rows)))))
-        if sum(self._columns[5 * at + 2] - 1 for at in plain) < (excess := self.size - size):
+        tokens, excess = sum(self._columns[5 * at + 2] for at in plain), self.size - size
+        if tokens - excess < max(len(plain), tokens * _LEAST_KEPT):
             return
         end = self.size
         for at in plain:

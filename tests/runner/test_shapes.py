@@ -45,3 +45,13 @@ def test_the_rungs_alone_would_not_do():
 )
 def test_a_prompt_is_cut_only_where_that_saves_much(prompt, chunks):
     assert np.concatenate([step.counts for step in recorded(1, 1, [(prompt, 1)])]).tolist() == chunks
+
+
+@pytest.mark.parametrize(
+    ("streams", "drafts", "prompt", "chunks"),
+    [(63, 3, 64, [64]), (255, 0, 64, [64]), (255, 3, 700, [700]), (60, 3, 64, [16] * 4)],
+)
+def test_streams_that_nearly_fill_a_rung_do_not_starve_a_prompt(streams, drafts, prompt, chunks):
+    lengths = [(1, 1), *[(1, 1000)] * streams, (prompt, 1)]  # The last is sent when the first has ended.
+    steps = recorded(streams + 1, len(lengths), lengths, drafts)
+    assert [step.prompt_tokens for step in steps[1:] if step.prompt_tokens] == chunks

@@ -70,7 +70,7 @@ def test_any_traffic_gives_each_request_its_solo_reply_and_loses_no_page(traffic
 
 
 def check_traffic(traffic, pauses, **limits):
-    engine = make_engine(**limits, lookahead=max(limits["drafts"] - 1, 0) * (limits["windows"] == (None,)))
+    engine = make_engine(**limits, lookahead=max(limits["drafts"] - 1, 0))
     requests = [
         Request(number, *fields[: None if limits["images"] else -1]) for number, (_, fields, _) in enumerate(traffic)
     ]

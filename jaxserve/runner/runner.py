@@ -134,6 +134,7 @@ class DeviceRunner:
         ladder, smallest = programs.row_ladder, programs.sizes.forward[0]
         scoring = dataclasses.replace(_IDLE, to_score=np.zeros((1, 2), np.int32))
         with_drafts = dataclasses.replace(_IDLE, drafts=np.array([capacity.drafts]))
+        each_way = Stages(), *programs.joined.sample  # Many rows that are all greedy have a stage of their own.
         for _ in range(2):  # XLA runs a program once before it records the graph.
             programs.adapters.mark_written(0)
             self._load_adapter(0, Adapter(0, "", factors={}))
@@ -148,7 +149,7 @@ class DeviceRunner:
                 continue
             for size, plan in itertools.product(programs.sizes.forward, (scoring, _FOLLOWING)):
                 self._sample(self._forward(size, _IDLE), ladder.sizes[0], Stages(), {}, plan)()
-            for rows, stages, plan in itertools.product(ladder.sizes, programs.joined.sample, (_IDLE, with_drafts)):
+            for rows, stages, plan in itertools.product(ladder.sizes, each_way, (_IDLE, with_drafts)):
                 self._sample(self._forward(smallest, _IDLE), rows, stages, _EVERY_MASK, plan)()
             for decode in programs.joined.decode.values():
                 for size in decode.sizes:

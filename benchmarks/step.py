@@ -119,7 +119,7 @@ def main() -> int:
     parser.add_argument("--streams", nargs="*", type=int, default=[1, 8, 32, 200], help="clients in a run")
     parser.add_argument("--lengths", nargs=2, type=int, metavar=("IN", "OUT"), help="in place of ShareGPT-like ones")
     parser.add_argument("--gpu", choices=GPUS, default="h100", help="to compile and to size the pools for")
-    parser.add_argument("--speculative-config", type=json.loads, help="as for `jaxserve serve`")
+    parser.add_argument("--speculative-config", type=json.loads, default={}, help="as for `jaxserve serve`")
     parser.add_argument("--layers", type=int, help="keep only the first ones, which is quicker")
     parser.add_argument("--every-stage", action="store_true", help="also the sampling stages that few requests need")
     parser.add_argument("--list", action="store_true", help="each launch, with its grid and registers")

@@ -178,6 +178,7 @@ class Catalog:
         def head(weights: Weights, padded: SamplerInput, size: SamplingSize) -> tuple[jax.Array, RowTable, jax.Array]:
             stride = width if isinstance(size, Narrow) else 1
             hidden, rows, positions = jax.tree.map(lambda each: each[: entries(size) * stride : stride], padded)
+            hidden = jax.lax.optimization_barrier(hidden)  # XLA would fold the slice into its call of cuBLAS.
             return jax.tree.unflatten(structure, weights).logits(hidden, device.backend), rows, positions
 
         def pick_for_scoring(hidden: jax.Array, indices: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ So are they with the native kernels. On XLA's own CPU operations each is a progr
 launch costs about 0.1 ms there, and compiling thirty unrolled layers costs thirty times as much as compiling one.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from jaxserve.runner.device import Device
 from jaxserve.runner.placement import Placeholders, small_zeros
 from jaxserve.runner.program import Program
 from jaxserve.runner.shapes import Decoding, StepSize
+from jaxserve.runner.sharing import Guest
 from jaxserve.runner.upload import UploadLayout
 
 Weights = list[jax.Array]  # The model's leaves. Walking the module on every call would cost more than a step.
@@ -86,7 +88,9 @@ class ForwardPass:
         for *modules, at in zip(model.model.layers, model.model.norms[1:], model.cache_of_layer, strict=True):
             leaves, layer_structure = jax.tree.flatten(modules)
             placeholders = tuple(each for module in modules for each in shapes.weights(module))
-            program = program_of_kind(layer_structure, placeholders, cache.pools[at])
+            if isinstance(pool := cache.pools[at], Guest):  # Where it lodges is a value, so one trace serves its kind.
+                pool = dataclasses.replace(pool, host=0, part=0)
+            program = program_of_kind(layer_structure, placeholders, pool)
             self._layers.append((program, [place[id(leaf)] for leaf in leaves], at))
 
         def forward_pass(*arguments: Any, size: StepSize) -> tuple[CacheState, ForwardOutput]:

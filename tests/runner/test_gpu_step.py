@@ -236,6 +236,12 @@ def test_sampling_with_a_top_k_reads_the_logits_once(rows, adjust):
     assert Costs(model, compiled, rows).spills() == {}
 
 
+def test_layers_that_lodge_their_caches_in_different_places_are_traced_once(shared_models):
+    _, capacity, programs = gpu_programs(published_config(shared_models, "gemma-4-31B-it"))
+    assert capacity.pages_per_block
+    assert len({program for program, *_ in programs.forward._layers}) <= 3  # sliding, full, and the last
+
+
 @pytest.mark.slow
 def test_a_run_costs_what_the_models_shapes_say():
     model, capacity, programs = short_llama()

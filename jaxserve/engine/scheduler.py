@@ -205,7 +205,7 @@ class Scheduler:
 
     def _pages_to_finish_prefill(self, sequence: Sequence, hit: Hit, pool: PagePool) -> int:
         """Starting a prompt that has no room to end would only get it preempted, over and over."""
-        chunk, page_size = self.capacity.largest_step, self.capacity.page_size
+        chunk, page_size = self.capacity.largest_step + self.capacity.lookahead, self.capacity.page_size
         reach, shared = (
             self._reach(len(sequence.tokens)),
             sequence.keys[pool.first_visible(hit.pages * page_size) : hit.pages],

@@ -264,3 +264,14 @@ def test_drafts_leave_room_for_a_new_prompt():
     engine.add(Request(3, [4] * 6, Sampling(1)))
     engine.step()
     assert engine.runner.plans[1].counts.tolist() == [2, 2, 2, 6]
+
+
+def test_admission_counts_the_window_pages_that_drafts_write_ahead():
+    engine = make_engine(slots=1, budget=3, windows=(None, 2), drafts=3, lookahead=2, caches_prefixes=True)
+    run(engine, Request(0, STEMS[0][:9], Sampling(1)))
+    engine.add(Request(1, STEMS[0][:20], Sampling(1)))
+    with mock.patch.object(engine.scheduler.budget, "fits", wraps=engine.scheduler.budget.fits) as fits:
+        engine.scheduler.schedule()
+    (sequence,) = engine.scheduler.running
+    assert sequence.first_admission[0] == 8
+    assert fits.call_args.args[0][1] >= len(sequence.holdings[1].pages) == 3

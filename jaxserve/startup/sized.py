@@ -32,6 +32,7 @@ from jaxserve.weights.naming import weights_of
 from jaxserve.weights.tensors import Tensors
 from pallas_kernels.backend import Backend, Record
 from pallas_kernels.call import Call
+from pallas_kernels.runtime import native
 
 logger = logging.getLogger(__name__)
 
@@ -135,5 +136,6 @@ def _identity(
         "config.json": hashlib.sha256(json.dumps(model_config, sort_keys=True).encode()).hexdigest()[:12],
         "the weights": weights.hexdigest()[:12],
         "the kernels": device.backend,
+        "the CPU's instructions (JAXSERVE_INSTRUCTIONS)": device.is_native and native.instructions().name,
         **dataclasses.asdict(capacity),
     }

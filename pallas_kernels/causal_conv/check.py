@@ -27,6 +27,11 @@ class ConvCall(Call):
     def typical(cls, dtype: np.dtype) -> list[Call]:
         return [cls(dtype, 2048, 4, drafts=3)]
 
+    def steps(self, backend: Backend, is_gpu: bool) -> tuple[Step, ...]:
+        """Sequences of fewer tokens than taps, as in a decode without drafts, have a program with no tiles."""
+        untiled = Step.of(*[(1, 300), (1, 1), (1, 37)][: self.taps - 1])
+        return (*super().steps(backend, is_gpu), *[untiled] * is_gpu)
+
     def sample(self, step: Step, backend: Backend) -> Sample:
         def draw(noise: Noise, slots: int) -> tuple[Any, ...]:
             x = noise(step.tokens, self.channels + 16).astype(self.dtype)  # Other columns follow.

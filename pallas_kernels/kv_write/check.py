@@ -11,6 +11,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.call import Call, PoolCall
 from pallas_kernels.kv_write import reference
 from pallas_kernels.kv_write.heads import Heads
+from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.pool import FP8, encode, pool_dtype, value_dtype
 from pallas_kernels.sample import Noise, Sample, Step, cache_scales, totals
 
@@ -67,6 +68,9 @@ class WriteCall(PoolCall):
         """With the cosines, the sines, and the weights of the queries' norm and the keys'."""
         heads, size = self.heads, self.head_size
         projected = noise.product(tokens, sum(heads.widths(self.kv_heads, size)), self.dtype)
+        if projected.count > 1:  # More than four terms are summed in a loop, so the same total is cut finer.
+            shares = [projected.array * share for share in (1 / 2, 1 / 8, 3 / 8)]
+            projected = PartialSums.of(jnp.vstack(shares), len(shares) * projected.count)
         q_weight, k_weight = (None, None) if heads.eps is None else 1 + noise(2, size) / 2
         return projected, *noise(2, tokens, 1, self.rotated // 2), q_weight, k_weight if heads.projects else None
 

@@ -136,7 +136,9 @@ class MoeCall(Call):
         """A tile is chosen by twice the tokens that an expert gets."""
         spread = max(self.experts // (2 * self.top_k), 1)
         if is_gpu:
-            return tuple(map(Step, sorted({16, 16 * spread, 32 * spread, 64 * spread, max(2048, 128 * spread)})))
+            sizes = sorted({16, 16 * spread, 32 * spread, 64 * spread, max(2048, 128 * spread)})
+            few = (self.experts - 1) // self.top_k  # Up to this many tokens, a tile is a pair's and not an expert's.
+            return (*map(Step, sizes), *[Step.of((few, few))] * (0 < few < 16))
         return (Step(16, is_light=True),) * (self.kernel(backend) != "xla") + (
             Step(128 if backend.fp8_prefill else 64, is_light=True),
         )

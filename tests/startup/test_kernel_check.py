@@ -409,6 +409,40 @@ def test_a_gpu_checks_every_tile_of_the_products(monkeypatch, calls, sizes):
     assert set(tiles) == {tile for tile in FP8[INTERPRET.capability] if tile.tokens in sizes}
 
 
+@pytest.mark.parametrize(
+    ("call", "module", "constant", "expected"),
+    [
+        (dataclasses.replace(MIXTURE, experts=128), "matmul", "PLAN", {"by pair", "by expert", "listed", "sorted"}),
+        (CONV, "causal_conv", "TILED", {False, True}),
+        (WRITE, "kv_write", "P", {1, 6}),
+    ],
+    ids=["experts", "convolution", "terms"],
+)
+def test_a_gpu_checks_every_form_of_a_kernel(monkeypatch, call, module, constant, expected):
+    module, forms = importlib.import_module(f"pallas_kernels.{module}.triton"), set()
+
+    def record(*_, out_types, **constants):
+        if constant in constants:
+            forms.add(getattr(constants[constant], "terms", constants[constant]))
+        return [jnp.zeros(each.shape, each.dtype) for each in out_types]
+
+    monkeypatch.setattr(module, "launch", record)
+    for step in call.steps(INTERPRET, is_gpu=True):
+        trace_on_device(call, step, INTERPRET)
+    assert forms == expected
+
+
+@heavy
+def test_sound_kernels_pass_the_smallest_steps_that_a_gpu_gets(monkeypatch):
+    mixture = dataclasses.replace(MIXTURE, experts=32, dim=256)
+    calls = [mixture, dataclasses.replace(mixture, experts=16, partial=True), dataclasses.replace(CONV, channels=256)]
+    smallest = {call: [each for each in call.steps(INTERPRET, is_gpu=True) if each.tokens < 16] for call in calls}
+    for kind in (MoeCall, ConvCall):
+        monkeypatch.setattr(kind, "steps", lambda call, *_: smallest[call])
+    outcomes = compare(calls, INTERPRET, jax.devices()[0])
+    assert [each.passed and each.error <= each.call.tolerance / 2 for each in outcomes] == [True] * len(calls)
+
+
 @slow
 def test_auto_replaces_it_loudly_and_gives_the_right_tokens(plant, seeded, log, monkeypatch):
     plant("attention", one_nan)

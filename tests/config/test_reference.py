@@ -35,4 +35,4 @@ def test_help_is_grouped_and_shows_defaults(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "1000")
     groups = {group.partition(":")[0]: group for group in shown_help("serve", capsys).split("\n\n")}
     assert "the port to listen on (default: 8000)" in groups["Address and access"]
-    assert "(default: 256 on a GPU, 32 on CPU)" in groups["Memory and scheduling"]
+    assert "(default: 256 on a GPU, 32 on CPU; fewer if memory is short)" in groups["Memory and scheduling"]

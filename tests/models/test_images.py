@@ -142,7 +142,7 @@ def test_text_is_as_it_is_without_the_tower_and_compiles_none_of_it(seeded):
     programs = llm._local.engine.runner._programs
     for program in (programs.tower.begin, programs.tower.layer, programs.tower.end):
         assert not program.compiled
-        assert program not in programs.all()
+        assert program in programs.all()  # A server compiles these before it is ready.
 
 
 @pytest.mark.slow

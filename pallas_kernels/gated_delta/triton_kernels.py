@@ -121,9 +121,8 @@ def delta_solve_kernel(
     dt_bias,  # [Hv]
     spans,  # [chunks, 4]: first token, end, position of the first token, slot
     count,  # [1]: of live spans
-    mixes,  # [Hv, T, 2, CHUNK]: a token's weights on its chunk's residuals, for its update and for its output
-    scales,  # [Hv, 4, T]: of a token's query and key on the old state, of its key on the new one, and of the old state
-    tokens,
+    mixes,  # [T, Hv, 2, CHUNK]: a token's weights on its chunk's residuals, for its update and for its output
+    scales,  # [T, Hv, 4]: of a token's query and key on the old state, of its key on the new one, and of the old state
     WIDTH: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -154,11 +153,11 @@ def delta_solve_kernel(
     high = running.to(tl.float32)
     low = (running - high.to(tl.float64)).to(tl.float32)
     from_start, to_end = tl.exp(high), tl.exp((tl.sum(steps, 0) - running).to(tl.float32))
-    target = scales + head * 4 * tokens + token
+    target = scales + (token * HEADS + head) * 4
     tl.store(target, from_start * q_scale, mask=live)
-    tl.store(target + tokens, from_start * k_scale, mask=live)
-    tl.store(target + 2 * tokens, to_end * k_scale, mask=live)
-    tl.store(target + 3 * tokens, from_start, mask=live)
+    tl.store(target + 1, from_start * k_scale, mask=live)
+    tl.store(target + 2, to_end * k_scale, mask=live)
+    tl.store(target + 3, from_start, mask=live)
 
     row, column = i[:, None], i[None, :]
     exponent = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
@@ -176,7 +175,7 @@ def delta_solve_kernel(
         corners = tl.where(apart >> level == 1, lower, 0.0).to(narrow)
         inverse -= _dot(_dot(blocks, corners).to(narrow), blocks)
     inverse *= beta[None, :]
-    mix = mixes + (head * tokens + token[:, None]) * (2 * CHUNK) + column
+    mix = mixes + (token[:, None] * HEADS + head) * (2 * CHUNK) + column
     tl.store(mix, inverse.to(q.dtype), mask=live[:, None])
     # The updates of repeated keys cancel in an output. That is done here, before anything is rounded to bfloat16.
     tl.store(mix + CHUNK, _dot(scores, inverse.to(narrow)).to(q.dtype), mask=live[:, None])
@@ -185,14 +184,13 @@ def delta_solve_kernel(
 @triton.jit
 def delta_scan_kernel(
     qkv,  # [T, WIDTH]
-    mixes,  # [Hv, T, 2, CHUNK]
-    scales,  # [Hv, 4, T]
+    mixes,  # [T, Hv, 2, CHUNK]
+    scales,  # [T, Hv, 4]
     spans,  # [sequences, 4]
     count,  # [1]
     homes,  # [R] each slot's entry of the state, if LODGED
     state,  # [any, Hv, K, V]
     out,  # [T, Hv, V]
-    tokens,
     WIDTH: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -214,7 +212,7 @@ def delta_scan_kernel(
         slot, resumed = tl.load(span + 3).to(tl.int64), tl.load(span + 2) > 0
         lodging = tl.load(homes + slot).to(tl.int64) if LODGED else slot
         home, owned, memory = _load_state(state, lodging, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
-        values, scale = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM, scales + head * 4 * tokens
+        values, scale = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM, scales + head * 4
         end = tl.load(span + 1)
         # With stages named here, Triton also fetches ahead the loads that feed no product.
         for first in tl.range(tl.load(span), end, CHUNK, num_stages=STAGES):
@@ -223,13 +221,13 @@ def delta_scan_kernel(
             cells = live[:, None] & (column < VALUE_DIM)[None, :]
             q, k = _load_queries_and_keys(qkv, token, live, head, WIDTH, KEY_HEADS, HEADS, KEY_DIM, PADDED_KEY_DIM)
             v = tl.load(values + (token[:, None] * WIDTH + column[None, :]), mask=cells, other=0.0)
-            mix = mixes + (head * tokens + token[:, None]) * (2 * CHUNK) + i[None, :]
+            mix = mixes + (token[:, None] * HEADS + head) * (2 * CHUNK) + i[None, :]
             to_updates = tl.load(mix, mask=live[:, None], other=0.0)
             to_outputs = tl.load(mix + CHUNK, mask=live[:, None], other=0.0)
-            q_scale = tl.load(scale + token, mask=live, other=0.0)[:, None]
-            k_scale = tl.load(scale + tokens + token, mask=live, other=0.0)[:, None]
-            new_scale = tl.load(scale + 2 * tokens + token, mask=live, other=0.0)[:, None]
-            decay = tl.load(scale + 3 * tokens + tl.minimum(first + CHUNK, end) - 1)
+            q_scale = tl.load(scale + token * (HEADS * 4), mask=live, other=0.0)[:, None]
+            k_scale = tl.load(scale + token * (HEADS * 4) + 1, mask=live, other=0.0)[:, None]
+            new_scale = tl.load(scale + token * (HEADS * 4) + 2, mask=live, other=0.0)[:, None]
+            decay = tl.load(scale + (tl.minimum(first + CHUNK, end) - 1) * (HEADS * 4) + 3)
 
             old = memory.to(q.dtype)
             residuals = (v.to(tl.float32) - k_scale * _dot(k, old)).to(q.dtype)

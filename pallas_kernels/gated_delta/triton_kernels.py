@@ -168,11 +168,10 @@ def delta_solve_kernel(
     lower = tl.where(row > column, _dot(k, tl.trans(k)) * (beta * k_scale)[:, None] * between, 0.0).to(narrow)
 
     # Inverted diagonal blocks are joined in pairs.
-    apart = row ^ column  # Its highest bit is the level at which two tokens first share a block.
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower.to(tl.float32), 0.0))
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ 1 == column, -lower.to(tl.float32), 0.0))
     for level in range(1, LEVELS):
         blocks = inverse.to(narrow)
-        corners = tl.where(apart >> level == 1, lower, 0.0).to(narrow)
+        corners = tl.where((row >> level) ^ 1 == column >> level, lower, 0.0).to(narrow)
         inverse -= _dot(_dot(blocks, corners).to(narrow), blocks)
     inverse *= beta[None, :]
     mix = mixes + (token[:, None] * HEADS + head) * (2 * CHUNK) + column

@@ -39,7 +39,7 @@ def assert_matches_reference(inputs, backend, window=None):
 @pytest.mark.parametrize(("window", "images"), [(None, []), (1, []), (40, [(5, 60)])])
 def test_reference_matches_dense_attention(window, images):
     inputs = attention_inputs(MIXED, tokens=128, window=window, images=images)
-    q, pool, table, (starts, lengths, rows, _) = jax.tree.map(np.asarray, inputs)
+    q, pool, table, (starts, lengths, rows, *_) = jax.tree.map(np.asarray, inputs)
     expected = np.zeros(q.shape)[: starts[-1]]
     for start, end, length, row in zip(starts, starts[1:], lengths, rows, strict=False):
         cache = np.concatenate(pool[table[row]], axis=2).astype(np.float64)  # [2, N, slots, K]

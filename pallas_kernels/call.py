@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -80,6 +80,12 @@ class PoolCall(Call):
 
     cache: np.dtype | None = None  # the pool's type, if it is not the model's
     scales: int = 0
+    is_lodged: bool = dataclasses.field(default=False, repr=False)  # whether its pages count from a `first_page`
+
+    @property
+    def first_page(self) -> Any:
+        """For a sample."""
+        return np.ones(1, np.int32) if self.is_lodged else None
 
     @property
     def held(self) -> np.dtype:

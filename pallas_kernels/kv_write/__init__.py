@@ -35,8 +35,8 @@ def rotate_and_write(
     The pool is updated in place when the caller's jit donates it. A pool of another type than the model's saturates.
     """
     rest = cos, sin, slots, q_weight, k_weight, scales
-    call, terms = describe(pool, projected, *rest, heads=heads, dtype=dtype), PartialSums.of(projected)
-    dtype = call.dtype
+    call = describe(pool, projected, *rest, heads=heads, dtype=dtype, first_page=first_page)
+    terms, dtype = PartialSums.of(projected), call.dtype
     if (kernel := call.record(backend)) != "triton" and first_page is not None:
         rest = cos, sin, jnp.where(slots < 0, -1, slots + first_page * call.page_size), q_weight, k_weight, scales
     if kernel == "native":
@@ -60,6 +60,7 @@ def describe(
     *,
     heads: Heads,
     dtype: DTypeLike | None,
+    first_page: Array | None,
 ) -> WriteCall:
     """Refuses arguments that do not fit."""
     (_, _, kv_heads, page_size, dim), tokens, half = pool.shape, len(slots), cos.shape[-1]
@@ -76,5 +77,13 @@ def describe(
     if dtype == FP8:
         raise ValueError("an FP8 pool needs the model's dtype, for the queries")
     return WriteCall(
-        dtype, kv_heads, dim, page_size, heads, 2 * half, cache=None if held == dtype else held, scales=count
+        dtype,
+        kv_heads,
+        dim,
+        page_size,
+        heads,
+        2 * half,
+        cache=None if held == dtype else held,
+        scales=count,
+        is_lodged=first_page is not None,
     )

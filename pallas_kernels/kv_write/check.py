@@ -30,7 +30,7 @@ class WriteCall(PoolCall):
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
-        plain = cls(dtype, 4, 256, 16, Heads(8, eps=1e-6, value_eps=1e-6), rotated=256)
+        plain = cls(dtype, 4, 256, 16, Heads(8, eps=1e-6, value_eps=1e-6), rotated=256, is_lodged=True)
         return [plain, dataclasses.replace(plain, cache=FP8, scales=1)]
 
     def sample(self, step: Step, backend: Backend) -> Sample:
@@ -38,7 +38,6 @@ class WriteCall(PoolCall):
         slots = np.random.default_rng(0).permutation((pages - 1) * self.page_size)[: step.tokens].astype(np.int32)
         slots[step.live :] = -1
         held, how = self.held, dict[str, Any](heads=heads, dtype=self.dtype)
-        first_page: Any = np.ones(1, np.int32)
 
         def draw(noise: Noise) -> tuple[Any, ...]:
             pool = encode(noise(pages, 2, self.kv_heads, self.page_size, size), held, self.dtype)
@@ -52,12 +51,12 @@ class WriteCall(PoolCall):
 
         def run_reference(*inputs: Any) -> tuple[jax.Array, jax.Array]:
             pool, projected, cos, sin, slots, *rest = totals(inputs)
-            slots = jnp.where(slots < 0, -1, slots + self.page_size)
+            slots = jnp.where(slots < 0, -1, slots + self.is_lodged * self.page_size)
             return by_head(reference.rotate_and_write(pool, projected, cos, sin, slots, *rest, **how))
 
         return Sample(
             draw,
-            functools.partial(kv_write.rotate_and_write, **how, first_page=first_page, backend=backend),
+            functools.partial(kv_write.rotate_and_write, **how, first_page=self.first_page, backend=backend),
             run_reference,
             lambda pool, *rest: (pool.view(pool_dtype(held, backend)), *rest),
             by_head,

@@ -35,7 +35,7 @@ def paged_attention(
     Slots that no token of a sequence can see may hold anything, NaN included, and unused table entries may name any
     page of the pool. The rows of padding tokens are unspecified.
     """
-    call = _describe(q, pool, page_table, batch, scales, scale, window)
+    call = _describe(q, pool, page_table, batch, scales, scale, window, first_page)
     kernel = call.record(backend)
     if kernel != "triton" and first_page is not None:
         page_table = page_table + first_page
@@ -81,9 +81,11 @@ def self_attention(
     written, terms = (cos, sin, slots, q_weight, k_weight, scales), PartialSums.of(projected)
     how: dict[str, Any] = {"scale": scale, "window": window, "first_page": first_page, "backend": backend}
     if backend.implementation("attention") in ("mosaic", "triton") and not batch.has_prefills(len(slots)):
-        write = kv_write.describe(pool, terms, *written, heads=heads, dtype=dtype)
+        write = kv_write.describe(pool, terms, *written, heads=heads, dtype=dtype, first_page=first_page)
         queries = jax.ShapeDtypeStruct((len(slots), heads.queries, write.head_size), write.dtype)
-        call = SelfAttentionCall.of(_describe(queries, pool, page_table, batch, scales, scale, window), write)
+        call = SelfAttentionCall.of(
+            _describe(queries, pool, page_table, batch, scales, scale, window, first_page), write
+        )
         if call.record(backend) == write.kernel(backend) == "triton":
             from pallas_kernels.paged_attention import triton
 
@@ -105,6 +107,7 @@ def _describe(
     scales: CacheScales | None,
     scale: float,
     window: int | None,
+    first_page: Array | None,
 ) -> AttentionCall:
     """Refuses arguments that do not fit."""
     _, heads, dim = q.shape
@@ -124,4 +127,6 @@ def _describe(
     length, two_way = page_table.shape[1] * page_size, batch.ahead is not None
     cache, count = None if value_dtype(pool) == q.dtype else value_dtype(pool), scales_count(scales, kv_heads)
     sizes = heads, kv_heads, dim, page_size
-    return AttentionCall(q.dtype, *sizes, window, scale, length, two_way, cache=cache, scales=count)
+    return AttentionCall(
+        q.dtype, *sizes, window, scale, length, two_way, cache=cache, scales=count, is_lodged=first_page is not None
+    )

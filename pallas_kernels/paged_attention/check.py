@@ -36,7 +36,7 @@ class AttentionCall(PoolCall):
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
-        plain = cls(dtype, 8, 4, 256, 16, window=1024, scale=1.0, max_length=8192)
+        plain = cls(dtype, 8, 4, 256, 16, window=1024, scale=1.0, max_length=8192, is_lodged=True)
         write = WriteCall.typical(dtype)[0]
         assert isinstance(write, WriteCall)
         return [plain, dataclasses.replace(plain, cache=FP8, scales=1), SelfAttentionCall.of(plain, write)]
@@ -91,13 +91,11 @@ class AttentionCall(PoolCall):
             q = q[:judged].astype(jnp.float32)
             return reference.paged_attention(q, pool, table[:, :longest], *rest, **how).reshape(-1, size)
 
-        first = int(bool(self.window) and not backend.is_plain)  # On a GPU, sliding layers share their arrays.
-        first_page: Any = np.ones(1, np.int32) if first else None
         return Sample(
             draw,
-            functools.partial(paged_attention.paged_attention, **how, first_page=first_page, backend=backend),
+            functools.partial(paged_attention.paged_attention, **how, first_page=self.first_page, backend=backend),
             run_reference,
-            lambda q, pool, table, *rest: (q, pool.view(pool_dtype(held, backend)), table - first, *rest),
+            lambda q, pool, table, *rest: (q, pool.view(pool_dtype(held, backend)), table - self.is_lodged, *rest),
             lambda out: out[: batch.query_starts[-1]].reshape(-1, size),
         )
 
@@ -160,6 +158,7 @@ class SelfAttentionCall(AttentionCall):
         counts, lengths = step.sequences(263)  # The drafts then lie on both sides of a block's end.
         context, live = int(lengths.max()), counts.sum()
         batch, table, pages, row, position = self._place(step, context, shares_pages=False)
+        table, pages = table + self.is_lodged, pages + self.is_lodged  # The first page is then another layer's.
         own_pages, offsets = table[row, position // page][:, 0], position[:, 0] % page
         slots = np.pad(np.int32(own_pages * page + offsets), (0, step.tokens - live), constant_values=-1)
         attending: dict[str, Any] = {"scale": self.scale, "window": self.window}
@@ -189,11 +188,11 @@ class SelfAttentionCall(AttentionCall):
             out = reference.paged_attention(q, pool, table, batch, written[-1], **attending)
             return rows((reference.gated(out, projected) if heads.gated else out, pool))
 
-        return Sample(
-            draw,
-            functools.partial(paged_attention.self_attention, **writing, **attending, backend=backend),
-            run_reference,
-            lambda pool, *rest: (pool.view(pool_dtype(self.held, backend)), *rest),
-            rows,
-            state=0,
-        )
+        def for_kernel(pool: jax.Array, projected: Any, cos: Any, sin: Any, slots: Any, *rest: Any) -> tuple[Any, ...]:
+            *others, table, batch = rest
+            slots, table = jnp.where(slots < 0, -1, slots - self.is_lodged * page), table - self.is_lodged
+            return pool.view(pool_dtype(self.held, backend)), projected, cos, sin, slots, *others, table, batch
+
+        how: dict[str, Any] = writing | attending | {"first_page": self.first_page, "backend": backend}
+        kernel = functools.partial(paged_attention.self_attention, **how)
+        return Sample(draw, kernel, run_reference, for_kernel, rows, state=0)

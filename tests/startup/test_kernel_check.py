@@ -158,7 +158,7 @@ def rejected_draft_applied(kernel, drafts, **rest):
 
 
 def state_forgotten(kernel, state, **rest):
-    return kernel(state=state.at[-2].set(0), **rest)
+    return kernel(state=state.at[1].set(0), **rest)
 
 
 def states_by_slot(kernel, homes, **rest):
@@ -234,7 +234,10 @@ def raises(kernel, **arguments):
         pytest.param(CONV, rejected_draft_applied, marks=slow),
         pytest.param(CONV, state_forgotten, marks=slow),
         pytest.param(WRITE, write_skipped, marks=slow),
-        pytest.param(WRITE, pages_of_another_layer, marks=heavy),
+        *(
+            pytest.param(dataclasses.replace(call, is_lodged=True), pages_of_another_layer, marks=heavy)
+            for call in (WRITE, DECODING)
+        ),
         pytest.param(dataclasses.replace(DELTA, is_lodged=True), states_by_slot, marks=heavy),
         pytest.param(DECODING, turned_backwards, marks=slow),
         pytest.param(DECODING, dropped_page, marks=heavy),
@@ -252,7 +255,7 @@ def raises(kernel, **arguments):
     ],
 )
 def test_a_planted_fault_is_far_beyond_the_tolerance(plant, call, fault):
-    plant("self_attention" if call == DECODING else call.operation, fault)
+    plant("self_attention" if isinstance(call, SelfAttentionCall) else call.operation, fault)
     for outcome in compare([call], INTERPRET, jax.devices()[0]):
         assert (outcome.passed, outcome.raised) == (False, None)
         assert outcome.error > 3 * call.tolerance
@@ -483,7 +486,7 @@ def test_the_check_calls_each_kernel_as_the_model_does(plant, monkeypatch, share
 
     def record(kernel, batch=None, **arguments):
         def essence(name, leaf):
-            if not isinstance(leaf, jax.Array | PartialSums):
+            if not isinstance(leaf, jax.Array | np.ndarray | PartialSums):
                 return leaf
             if isinstance(leaf, PartialSums):
                 return leaf.shape[1:]
@@ -501,7 +504,7 @@ def test_the_check_calls_each_kernel_as_the_model_does(plant, monkeypatch, share
                 "peaks",
                 "rules",
             )
-            return leaf.shape[name in ("pool", "page_table", "state", "drafts", *by_token) :], leaf.dtype
+            return leaf.shape[name in ("pool", "page_table", "state", "drafts", "homes", *by_token) :], leaf.dtype
 
         described = {
             name: jax.tree.map(

@@ -77,7 +77,7 @@ def environment(tmp_path):
     programs = {
         "python": f'case "$*" in *build_venv.py\\ --check*) exit;; esac\n{python}',
         "jaxserve": f"{python} -m jaxserve",
-        "pip": f"{python} -m pip",
+        "pip": f"CXX=none {python} -m pip",  # Building every instruction set takes minutes, and full-check does.
     }
     (tmp_path / "bin").mkdir()
     for name, start in programs.items():

@@ -23,7 +23,9 @@ from tests.support.unpacking import unpacked
 slow, heavy, triton = pytest.mark.slow, pytest.mark.heavy, pytest.mark.triton
 PROMPT = {"prompt_token_ids": list(range(5, 55))}
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
-NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}}
+NGRAM = {
+    "speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "adaptive": False, "prompt_lookup_min": 1}
+}
 TWO = {"tensor_parallel_size": 2}
 
 
@@ -148,7 +150,11 @@ def test_bfloat16_keeps_an_adapters_effect(seeded, llama, tmp_path):
 def test_an_mtp_head_drafts_for_an_adapted_model(tmp_path):
     folder, base = make_checkpoint("qwen3_5_moe", tmp_path / "model", draft_head=True), "qwen3_5_moe"
     many_groups = {"max_loras": 17, "max_num_batched_tokens": 16}  # so that XLA fetches each row's own expert
-    llm = LLM(folder, **WITH_SLOTS | many_groups, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
+    llm = LLM(
+        folder,
+        **WITH_SLOTS | many_groups,
+        speculative_config={"method": "mtp", "num_speculative_tokens": 1, "adaptive": False},
+    )
     check_mixed_batch(llm, base, tmp_path)
     assert llm._local.engine.stats().draft_tokens > 0
 

@@ -154,7 +154,7 @@ def test_drafts_after_an_image_change_nothing_and_are_made_at_its_positions(tmp_
     seen, cases = [], image_cases(QWEN)
     monkeypatch.setattr(DraftHead, "__call__", draft)
     folder = make_checkpoint(QWEN, tmp_path, draft_head=True)
-    llm = LLM(folder, speculative_config={"method": "mtp", "num_speculative_tokens": 2}, **QUICK)
+    llm = LLM(folder, speculative_config={"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}, **QUICK)
     check_image_cases(llm, cases[:1], ignore_eos=True)
     jax.effects_barrier()
     # The image is 8 by 11 tokens, and text resumes 11 positions after its start.
@@ -165,7 +165,9 @@ def test_drafts_after_an_image_change_nothing_and_are_made_at_its_positions(tmp_
 
 @pytest.mark.heavy
 def test_a_step_that_grows_for_an_image_also_drafts_and_scores_its_prompt(seeded):
-    llm = LLM(seeded(GEMMA), speculative_config={"method": "ngram", "num_speculative_tokens": 2}, **QUICK)
+    llm = LLM(
+        seeded(GEMMA), speculative_config={"method": "ngram", "num_speculative_tokens": 2, "adaptive": False}, **QUICK
+    )
     cases = image_cases(GEMMA)
     for result in check_image_cases(llm, cases, ignore_eos=True, prompt_logprobs=0):
         assert np.isfinite(own_logprobs(result.prompt_token_ids, result.prompt_logprobs)[1:]).all()

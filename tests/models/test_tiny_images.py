@@ -14,7 +14,7 @@ CHUNKED = {"max_num_batched_tokens": 32}
 MODES = {
     "whole": {"max_num_batched_tokens": 512},
     "chunked": CHUNKED,
-    "drafts": CHUNKED | {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}},
+    "drafts": CHUNKED | {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}},
     "two devices": CHUNKED | {"tensor_parallel_size": 2},
 }
 IN_CI = [("qwen3_5", "chunked", "native"), ("gemma4", "chunked", "native")]

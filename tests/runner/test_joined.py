@@ -21,7 +21,7 @@ SAMPLINGS = [
     Sampling(22, temperature=1.2, top_k=70, top_p=0.8, repetition_penalty=1.2, seed=2, logprobs=2),
     Sampling(19, min_tokens=4, withheld_ids=tuple(range(0, 200, 2))),
 ]
-NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
+NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}}
 OPTIONS = SMALL | {"max_num_seqs": 4, "max_model_len": 256, "language_model_only": True}
 
 
@@ -41,7 +41,9 @@ def like_a_gpu(monkeypatch):
         pytest.param("llama", NGRAM, marks=pytest.mark.slow),
         pytest.param("gemma4_moe", NGRAM, marks=pytest.mark.heavy),
         pytest.param(
-            "qwen3_5", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}, marks=pytest.mark.heavy
+            "qwen3_5",
+            {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}},
+            marks=pytest.mark.heavy,
         ),
         pytest.param("qwen3_5_moe_fp8", {"tensor_parallel_size": 2}, marks=pytest.mark.heavy),
     ],

@@ -38,7 +38,11 @@ ONE_SIZE = SMALL | {"max_num_batched_tokens": 16}  # Each size of step compiles 
 
 
 def drafting_llm(folder, method, drafts, **options):
-    return LLM(folder, speculative_config={"method": method, "num_speculative_tokens": drafts}, **ONE_SIZE | options)
+    return LLM(
+        folder,
+        speculative_config={"method": method, "num_speculative_tokens": drafts, "adaptive": False},
+        **ONE_SIZE | options,
+    )
 
 
 def assert_proposing_touches_no_recurrent_state(llm):

@@ -13,7 +13,10 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def drafting(seeded):
-    options = {"scheduling_policy": "priority", "speculative_config": '{"method":"ngram","num_speculative_tokens":3}'}
+    options = {
+        "scheduling_policy": "priority",
+        "speculative_config": '{"method":"ngram","num_speculative_tokens":3,"adaptive":false}',
+    }
     with running_server(seeded("llama"), *as_flags(SMALL | options), "--enforce-eager") as server:
         yield server
 

@@ -127,7 +127,7 @@ def test_scales_for_each_head_follow_their_heads_across_devices(tmp_path):
 @pytest.mark.slow
 def test_drafts_change_nothing(tmp_path):
     folder, prompts = make_checkpoint("qwen3_5", tmp_path, draft_head=True), prompts_of("qwen3_5")[:2]
-    drafting = LLM(folder, speculative_config={"method": "mtp", "num_speculative_tokens": 2}, **FP8)
+    drafting = LLM(folder, speculative_config={"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}, **FP8)
     assert_alike(replies(drafting, prompts), replies(LLM(folder, **FP8), prompts))
 
 

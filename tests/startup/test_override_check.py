@@ -98,7 +98,7 @@ def test_image_sizes_are_refused_where_no_image_is_served(seeded):
         ({"mm_processor_kwargs": {"max_soft_tokens": 70}}, "does not use"),
         ({"enable_expert_parallel": True}, "needs a model with experts"),
         ({"max_model_len": 10**6}, "positions"),
-        ({"speculative_config": {"method": "eagle"}}, "mtp or ngram"),
+        ({"speculative_config": {"method": "eagle"}}, "mtp, eagle3 or ngram"),
         ({"tool_call_parser": "mine"}, "--tool-call-parser"),
     ],
 )

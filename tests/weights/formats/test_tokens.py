@@ -73,7 +73,7 @@ def test_so_do_whole_exports_modelled_on_published_checkpoints(shared_models, na
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ["ct_w4a16_asym", "fp8_while_loading"])
 def test_so_do_whole_experts_with_a_quantised_draft_head(quantised, name):
-    recorded, drafts = record(name), {"method": "mtp", "num_speculative_tokens": 1}
+    recorded, drafts = record(name), {"method": "mtp", "num_speculative_tokens": 1, "adaptive": False}
     options = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "speculative_config": drafts}
     llm = LLM(quantised(name), quantization=recorded["quantization"], **ONE_SIZE, **options)
     check_cases(llm, recorded["cases"], ignore_eos=True)

@@ -17,6 +17,8 @@ from jaxserve.server.service import request_context
 Json = dict[str, Any]
 Batches = AsyncGenerator[Iterable[Json], None]
 _SLICE_BYTES = 1 << 16
+# JSON may hold these as they are, but httpx's `iter_lines` and `str.splitlines` would cut an event at them.
+_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
 
 class WholeResponse(Response):
@@ -50,7 +52,11 @@ class EventStream(Response):
 
     @staticmethod
     def frame(event: Json) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(event)
+        line = msgspec.json.encode(event)
+        if not line.isascii():
+            for raw, escaped in _LINE_BREAKS:
+                line = line.replace(raw, escaped)
+        return b"data: %b\n\n" % line
 
     async def _writes(self) -> AsyncGenerator[bytes, None]:
         unsent: list[bytes] = []

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.support.expected import TOLERANCE, golden_cases
@@ -58,3 +60,11 @@ def test_the_small_routes(server):
     assert [(model.id, model.max_model_len) for model in server.sdk.models.list()] == [("tiny", 4096), ("alias", 4096)]
     assert (server.http.get("/health").status_code, server.http.get("/health").content) == (200, b"")
     assert list(server.http.get("/version").json()) == ["version"]
+
+
+def test_unicodes_line_breaks_do_not_cut_an_event_in_two(server):
+    prompt = "a\x85b\u2028c\u2029d"
+    body = {"prompt": prompt, "echo": True, "max_tokens": 0, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        *events, _ = filter(None, response.iter_lines())
+    assert "".join(json.loads(event.removeprefix("data: "))["choices"][0]["text"] for event in events).endswith(prompt)

@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Iterator
 from typing import Literal
 
-import msgspec
 import pydantic_core
 from starlette.responses import Response
 
@@ -157,7 +156,7 @@ class NamedEvents(EventStream):
 
     @staticmethod
     def frame(event: Json) -> bytes:
-        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+        return b"event: %b\n%b" % (event["type"].encode(), EventStream.frame(event))
 
 
 def is_context_full(error: Exception) -> bool:

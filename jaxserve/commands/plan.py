@@ -5,7 +5,7 @@ import dataclasses
 
 from jaxserve.config import EngineConfig
 from jaxserve.config.gpus import GPUS, Gpu
-from jaxserve.engine.pages import pages_at_peak
+from jaxserve.engine.pages import pages_while_decoding
 from jaxserve.engine.plan import Capacity
 from jaxserve.engine.request import ONLY_TEXT
 from jaxserve.errors import StartupError
@@ -149,8 +149,7 @@ def _wider_split(config: EngineConfig, checkpoint: Checkpoint, device: Device) -
 
 def _full_length_requests(capacity: Capacity) -> int:
     """While they decode, when a sliding layer needs only its window."""
-    length, run = capacity.max_model_len, 1 + 2 * capacity.drafts
-    pages = [pages_at_peak(length, pool.window, run, capacity.page_size) for pool in capacity.pools]
+    pages = [pages_while_decoding(capacity, pool.window) for pool in capacity.pools]
     if capacity.pages_per_block:
         pages = [pages[0] + tokens_displaced(capacity) // capacity.page_size]
     fitting = (pool.num_pages // count for pool, count in zip(capacity.pools, pages, strict=False))

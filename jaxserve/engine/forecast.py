@@ -9,7 +9,7 @@ import collections
 import numpy as np
 
 from jaxserve.engine.blocks import Budget
-from jaxserve.engine.pages import pages_at_peak
+from jaxserve.engine.pages import pages_while_decoding
 from jaxserve.engine.plan import Capacity
 from jaxserve.engine.sequence import Sequence
 
@@ -78,7 +78,7 @@ class Forecast:
         pages, is_running, changes = -(-reach // page_size), remaining > _BEFORE, []
         for number, pool in enumerate(self._budget.pools):
             window = pool.layout.window
-            most = pages_at_peak(capacity.max_model_len, window, 1 + 2 * capacity.drafts, page_size)
+            most = pages_while_decoding(capacity, window)
             kept = np.array([0 if window else each.borrowed for each in sequences])  # by others, after its end
             held = np.maximum([len(each.holdings[number].pages) for each in sequences], kept)
             changes.append(np.where(is_running, np.minimum(pages, most), kept[:, None]).sum(0) - held.sum())

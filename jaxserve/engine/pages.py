@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from jaxserve.engine.plan import PoolLayout
+from jaxserve.engine.plan import Capacity, PoolLayout
 
 
 def pages_at_peak(length: int, window: int | None, chunk: int, page_size: int) -> int:
@@ -13,6 +13,11 @@ def pages_at_peak(length: int, window: int | None, chunk: int, page_size: int) -
     if window is None:
         return whole
     return min(whole, -(-(window - 1 + chunk) // page_size) + 1)  # The span may straddle a page at each end.
+
+
+def pages_while_decoding(capacity: Capacity, window: int | None) -> int:
+    """The most that a request of the full length holds once its prompt is done, with two steps' drafts in flight."""
+    return pages_at_peak(capacity.max_model_len, window, 1 + 2 * capacity.drafts, capacity.page_size)
 
 
 class LruPool:

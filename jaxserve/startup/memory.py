@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxserve.config import EngineConfig
-from jaxserve.engine.pages import pages_at_peak
+from jaxserve.engine.pages import pages_at_peak, pages_while_decoding
 from jaxserve.engine.plan import Capacity, ImageLayout, PoolLayout
 from jaxserve.errors import StartupError
 from jaxserve.layers.cache import PagedCache, StateCache
@@ -225,8 +225,8 @@ def pool_bytes(model: CausalLM, capacity: Capacity) -> dict[str, int]:
 
 def tokens_displaced(capacity: Capacity) -> int:
     """From full attention's pages, by a decoding request's window or recurrent state. 0 unless those take blocks."""
-    window, run = capacity.pools[-1].window, 1 + 2 * capacity.drafts
-    blocks = pages_at_peak(capacity.max_model_len, window, run, capacity.page_size) if window else 1
+    window = capacity.pools[-1].window
+    blocks = pages_while_decoding(capacity, window) if window else 1
     return blocks * capacity.pages_per_block * capacity.page_size
 
 
@@ -306,8 +306,7 @@ class _PoolSizer:
 
     def _most(self, window: int | None, peak: int) -> int:
         """Every request at its longest. Only one at a time can be in the middle of a whole step's chunk."""
-        decoding = pages_at_peak(self.limits.max_model_len, window, 1 + 2 * self.limits.drafts, self.limits.page_size)
-        return peak + (self.limits.max_num_seqs - 1) * decoding
+        return peak + (self.limits.max_num_seqs - 1) * pages_while_decoding(self.limits, window)
 
 
 class _BlockSizer(_PoolSizer):

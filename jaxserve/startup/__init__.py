@@ -1,1 +1,1 @@
-"""From a configuration to a running engine: resolve, plan, load, check, warm."""
+"""From a configuration to a running engine: resolve, plan, check, load, warm."""

@@ -1,16 +1,12 @@
 """Starts JAX on the right devices, or says why it cannot."""
 
-import ctypes
 import dataclasses
 import functools
-import importlib.metadata
 import logging
 import os
-import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import psutil
@@ -22,6 +18,7 @@ from jaxserve.errors import StartupError, one_line
 from jaxserve.runner.device import Device
 from jaxserve.runner.hosts import Hosts
 from jaxserve.startup.compile_cache import keep_compiled_programs
+from jaxserve.startup.nvidia import driver_series, first_card, gpu_remedy, has_nvidia_device
 from jaxserve.weights.split import MESH_AXIS
 from pallas_kernels.backend import Backend, Name
 from pallas_kernels.runtime import native
@@ -29,14 +26,11 @@ from pallas_kernels.runtime import native
 logger = logging.getLogger(__name__)
 
 Devices = Sequence[jax.Device]
-_DEVICE_FILES = Path("/dev")
-_DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # What a GPU holds outside JAX's allocator. These are estimates, since the allocator's share is fixed before any exists.
 _CONTEXT_BYTES = 1 << 30  # the CUDA context, modules and graphs
 _NCCL_BYTES = 1 << 30
-_MEMORY_KHZ, _BUS_BITS = 36, 37  # of CUdevice_attribute
 
 
 def open_devices(config: EngineConfig, hosts: Hosts, chosen: Devices = ()) -> tuple[Device, jax.sharding.Mesh]:
@@ -46,7 +40,7 @@ def open_devices(config: EngineConfig, hosts: Hosts, chosen: Devices = ()) -> tu
         if xla_bridge.backends_are_initialized():
             raise StartupError("--nnodes cannot apply, because JAX has already started in this process.")
         hosts.meet(per_host)
-    card = None if jax.config.jax_platforms == "cpu" else _first_card()
+    card = None if jax.config.jax_platforms == "cpu" else first_card()
     if card and not xla_bridge.backends_are_initialized():  # JAX takes its share of a GPU once, as it starts.
         os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)
         os.environ[_MEMORY_FRACTION] = str(_allocator_share(config, card.memory))
@@ -56,20 +50,17 @@ def open_devices(config: EngineConfig, hosts: Hosts, chosen: Devices = ()) -> tu
         )
     device = chosen[0] if chosen else _start_jax()
     is_gpu = device.platform == "gpu"
-    mesh = jax.sharding.Mesh(
-        list(chosen) or _take_devices(config.tensor_parallel_size, is_gpu, hosts.count), (MESH_AXIS,)
-    )
+    devices = list(chosen) or _take_devices(config.tensor_parallel_size, is_gpu, hosts.count)
+    mesh = jax.sharding.Mesh(devices, (MESH_AXIS,))
     if is_gpu:
         memory = min(_gpu_memory(each, config) for each in mesh.local_devices)
-        if 0 < _driver_series() < 545:
+        if 0 < driver_series() < 545:
             logger.warning("With a driver before 545, XLA launches a step in many pieces, not as one CUDA graph.")
     else:
         memory = host_memory() // per_host
     keep_compiled_programs(hosts.rank)
-    backend, bandwidth = (
-        with_fp8_prefill(config, _backend(config.kernels, device)),
-        card.bandwidth if card and is_gpu else None,
-    )
+    backend = with_fp8_prefill(config, _backend(config.kernels, device))
+    bandwidth = card.bandwidth if card and is_gpu else None
     return Device(device.device_kind, is_gpu, min(hosts.gather(memory)), backend, bandwidth), mesh
 
 
@@ -86,25 +77,6 @@ def _allocator_share(config: EngineConfig, memory: float) -> float:
             f"CUDA itself takes about {outside_allocator(config) >> 30} GiB."
         )
     return share
-
-
-class _Card(NamedTuple):
-    memory: int
-    bandwidth: float
-
-
-def _first_card() -> _Card | None:
-    """From the driver, since JAX can say nothing before it has taken its share. Where that fails, JAX says why."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    memory, khz, bits = ctypes.c_size_t(), ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), 0):
-        return None
-    driver.cuDeviceGetAttribute(ctypes.byref(khz), _MEMORY_KHZ, 0)
-    driver.cuDeviceGetAttribute(ctypes.byref(bits), _BUS_BITS, 0)
-    return _Card(memory.value, 2 * 1e3 * khz.value * bits.value / 8)
 
 
 def _take_devices(count: int, is_gpu: bool, hosts: int) -> list[jax.Device]:
@@ -131,7 +103,7 @@ def cpu_devices(count: int) -> list[jax.Device]:
 
 
 def _start_jax() -> jax.Device:
-    expects_gpu = jax.config.jax_platforms != "cpu" and _has_nvidia_device()
+    expects_gpu = jax.config.jax_platforms != "cpu" and has_nvidia_device()
     jax_logger = logging.getLogger(xla_bridge.__name__)
     complaints: list[str] = []
 
@@ -154,60 +126,9 @@ def _start_jax() -> jax.Device:
     problem = "This machine has an NVIDIA GPU that JAX cannot use." if expects_gpu else "JAX cannot start."
     said = one_line(complaints[0])[:400] if complaints else ""
     raise StartupError(
-        f"{problem} {_gpu_remedy()} To run on the CPU instead, set JAX_PLATFORMS=cpu."
+        f"{problem} {gpu_remedy()} To run on the CPU instead, set JAX_PLATFORMS=cpu."
         + (f" (JAX said: {said})" if said else "")
     )
-
-
-def _has_nvidia_device() -> bool:
-    return any(_DEVICE_FILES.glob("nvidia[0-9]*")) or (
-        (_DEVICE_FILES / "dxg").exists() and Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
-    )
-
-
-def driver_version() -> str | None:
-    found = _DRIVER_VERSION_FILE.exists() and re.search(r"\s(\d{3}(?:\.\d+)+)", _DRIVER_VERSION_FILE.read_text())
-    return found[1] if found else None
-
-
-def driver_problem() -> str | None:
-    """What to do, if NVIDIA's driver is too old for the CUDA build that is installed."""
-    driver = _driver_series()
-    if driver and driver < 525:
-        return f"NVIDIA's driver, {driver}, is too old: install 525 or later."
-    if driver and driver < 580 and _installed("jax-cuda13-plugin"):
-        uninstall = "pip uninstall jax-cuda13-plugin jax-cuda13-pjrt"
-        return f"Driver {driver} is too old for CUDA 13, which needs 580. Run `{uninstall}`, then, {_how_to_install()}"
-    return None
-
-
-def _driver_series() -> int:
-    """0 where there is no driver."""
-    return int((driver_version() or "0").partition(".")[0])
-
-
-def _how_to_install() -> str:
-    return f'in the jaxserve checkout, run `pip install ".[{"cuda13" if _driver_series() >= 580 else "cuda12"}]"`.'
-
-
-def _gpu_remedy() -> str:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "CUDA_VISIBLE_DEVICES hides every GPU: unset it."
-    if problem := driver_problem():
-        return problem
-    if sys.version_info < (3, 12):
-        return f"GPU support needs Python 3.12 or later. With that Python, {_how_to_install()}"
-    if not _installed("nvidia-cublas", "nvidia-cublas-cu12") or not _installed(
-        "jax-cuda12-plugin", "jax-cuda13-plugin"
-    ):
-        return f"The CUDA build of JAX is not installed: {_how_to_install()}"
-    if os.environ.get("LD_LIBRARY_PATH"):
-        return "LD_LIBRARY_PATH may be hiding the CUDA libraries that came with JAX: run `unset LD_LIBRARY_PATH`."
-    return "Check that `nvidia-smi` works here."
-
-
-def _installed(*packages: str) -> bool:
-    return any(any(importlib.metadata.distributions(name=package)) for package in packages)
 
 
 def _gpu_memory(device: jax.Device, config: EngineConfig) -> int:

@@ -12,7 +12,7 @@ from jaxserve.commands.doctor.prompt import check_prompt
 from jaxserve.commands.doctor.report import Report
 from jaxserve.config import EngineConfig
 from jaxserve.runner.hosts import Hosts
-from jaxserve.startup import device, kernel_check
+from jaxserve.startup import kernel_check, nvidia
 from jaxserve.startup import sized as startup
 from jaxserve.weights.hub import find_checkpoint
 from pallas_kernels.matmul.check import BLOCK_FP8, LinearCall
@@ -71,8 +71,8 @@ def test_without_a_model_it_checks_typical_sizes(doctor):
 @pytest.mark.usefixtures("one_small_kernel")
 def test_each_failure_says_what_to_do_and_the_rest_is_still_checked(doctor, monkeypatch, tmp_path):
     (tmp_path / "version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.86.15  Sat Aug 19")
-    monkeypatch.setattr(device, "_DRIVER_VERSION_FILE", tmp_path / "version")
-    monkeypatch.setattr(device, "_installed", lambda *names: "jax-cuda13-plugin" in names)
+    monkeypatch.setattr(nvidia, "_DRIVER_VERSION_FILE", tmp_path / "version")
+    monkeypatch.setattr(nvidia, "_installed", lambda *names: "jax-cuda13-plugin" in names)
     monkeypatch.setattr(jax.lax, "psum", lambda part, _: part + 1)
     monkeypatch.setattr("pallas_kernels.matmul.xla._by_bands", lambda x, *_: x * jnp.nan)
     code, report = doctor(tmp_path / "absent", "--kernels", "xla")

@@ -8,14 +8,14 @@ import sys
 import pytest
 
 from jaxserve import LLM, StartupError
-from jaxserve.startup import device
+from jaxserve.startup import device, nvidia
 from pallas_kernels.backend import Backend
 
 WITH_A_GPU = """
 import pathlib, sys
 from jaxserve.commands import cli
-from jaxserve.startup import device
-device._DEVICE_FILES = pathlib.Path(sys.argv[1])
+from jaxserve.startup import nvidia
+nvidia._DEVICE_FILES = pathlib.Path(sys.argv[1])
 sys.exit(cli.main(["chat", sys.argv[2]]))
 """
 
@@ -54,11 +54,11 @@ def test_an_unusable_gpu_stops_start_up_unless_the_cpu_is_asked_for(seeded, tmp_
 )
 def test_the_message_has_the_line_that_fixes_it(monkeypatch, tmp_path, python, driver, installed, env, remedy):
     (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Sat Aug 19")
-    monkeypatch.setattr(device, "_DRIVER_VERSION_FILE", tmp_path / "version")
-    monkeypatch.setattr(device, "_installed", lambda *names: any(name in installed for name in names))
+    monkeypatch.setattr(nvidia, "_DRIVER_VERSION_FILE", tmp_path / "version")
+    monkeypatch.setattr(nvidia, "_installed", lambda *names: any(name in installed for name in names))
     monkeypatch.setattr(os, "environ", env)
     monkeypatch.setattr(sys, "version_info", python)
-    assert remedy in device._gpu_remedy()
+    assert remedy in nvidia.gpu_remedy()
 
 
 @pytest.mark.parametrize("kernels", ["triton", "mosaic"])

@@ -12,7 +12,7 @@ from jaxserve.commands.doctor.report import Report, rounded
 from jaxserve.errors import one_line
 from jaxserve.startup.collectives import REMEDY, all_reduce, wrong_sum
 from jaxserve.startup.deadline import within
-from jaxserve.startup.device import driver_problem, driver_version
+from jaxserve.startup.nvidia import driver_problem, driver_version
 from jaxserve.version import __version__
 from jaxserve.weights.split import MESH_AXIS
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import jax
 from etils import epath  # type: ignore[import-untyped]
-from jax._src import compiler, distributed
+from jax._src import compiler, distributed  # No public name lets a host other than 0 write the cache.
 
 from jaxserve.errors import one_line
+from pallas_kernels.runtime import user_cache
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ MOST_BYTES = 4 << 30
 
 
 def keep_compiled_programs(host: int = 0) -> None:
-    own = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxserve", "xla")  # noqa: PTH111
+    own = user_cache() / "xla"
     folder = jax.config.jax_compilation_cache_dir or str(own)
     is_own = folder == str(own)  # Any other may hold a trainer's programs too.
     if host:
@@ -43,7 +44,7 @@ def keep_compiled_programs(host: int = 0) -> None:
 
 
 def _write_as_host_0() -> None:
-    """JAX lets no other host write its cache, and has no option for that. Its compiler is shown a lone process."""
+    """JAX's compiler is shown a lone process."""
     alone = copy.copy(distributed.global_state)
     alone.process_id, alone.client = 0, None
     vars(compiler)["distributed"] = types.SimpleNamespace(global_state=alone)

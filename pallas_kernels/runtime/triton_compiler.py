@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax_triton
 import triton
-from jax._src.lib import gpu_triton
+from jaxlib import gpu_triton
 
 
 def _without_ir(*fields: Any, stock: Any = gpu_triton.TritonKernel) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pallas_kernels.runtime import user_cache
 from pallas_kernels.runtime.native.build import PREBUILT, Build, Instructions, UnavailableError
 from pallas_kernels.runtime.native.machine import instruction_sets, thread_count
 
@@ -73,8 +74,7 @@ def threads() -> int:
 
 
 def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(os.environ.get("JAXSERVE_NATIVE_CACHE") or Path(home, "jaxserve", "native"))
+    return Path(os.environ.get("JAXSERVE_NATIVE_CACHE") or user_cache() / "native")
 
 
 @functools.cache

@@ -11,9 +11,9 @@ from jaxserve.layers.cache import StepContext
 from jaxserve.layers.lora import LowRank
 from jaxserve.weights.matrix import Storage, Stored, StoredMatrix
 from jaxserve.weights.split import Axis, Dim, Split
-from jaxserve.weights.weight import Source, layout_of, value, weight
+from jaxserve.weights.weight import Source, value, weight
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import ACTIVATIONS, Finish, Matrix, gated, has_kernel, is_small, linear, matmul, unpacked
+from pallas_kernels.matmul import ACTIVATIONS, Finish, Matrix, gated, is_small, linear, matmul, wants_kernel
 from pallas_kernels.partial_sums import PartialSums
 
 
@@ -76,12 +76,9 @@ class Linear(Stored):
         return [*results, PartialSums.of(side.unrounded(side_x, step))] if side and len(results) == 1 else results
 
     def for_kernel(self, x: jax.Array, step: StepContext, *, saves_launch: bool) -> Matrix | None:
-        """Its matrix, if a kernel should multiply it. A large step leaves a plain one to XLA, but to save a launch."""
-        matrix = self._whole(step)
-        if matrix is None or not has_kernel(self.dtype, step.backend):
-            return None
-        is_worth_it = saves_launch and not step.batch.has_prefills(len(x))
-        return matrix if matrix.layout or is_worth_it or self._is_small(x, step) else None
+        """Its matrix, if a kernel should multiply it. Beside a prefill, a launch is not worth saving."""
+        matrix, saves_launch = self._whole(step), saves_launch and not step.batch.has_prefills(len(x))
+        return matrix if matrix and wants_kernel(len(x), matrix, self.dtype, step.backend, saves_launch) else None
 
     def apart(self, y: PartialSums, step: StepContext) -> list[PartialSums]:
         """Each part's columns of a result."""
@@ -116,18 +113,6 @@ def _options(x: jax.Array, step: StepContext) -> dict[str, Any]:
     """Of a product. Its rows may be fewer than the step's tokens, but those that are wanted always come first."""
     batch = step.batch
     return {"backend": step.backend, "may_unpack": batch.has_prefills(len(x)), "live": batch.query_starts[-1]}
-
-
-def unpacked_bytes(model: Any, tokens: int, backend: Backend) -> int:
-    """The most that a prefill of so many tokens holds of unpacked weights, which is one layer's."""
-    layers = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Linear))
-    sizes = (
-        model.split.width(layer.inputs) * sum(model.split.width(dim) for _, dim in layer.parts) * layer.dtype.itemsize
-        for layer in layers
-        if isinstance(layer, Linear)
-        if any(unpacked.takes(layout_of(matrix.values, model.split), backend) for matrix in layer.matrices)
-    )
-    return max(sizes, default=0) if tokens >= unpacked.LEAST_TOKENS else 0
 
 
 class Embedding(nnx.Module):

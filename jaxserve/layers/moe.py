@@ -36,7 +36,7 @@ class Experts(Stored):
 
     def adopt(self, storage: Storage) -> None:
         stack, width, hidden = self.stack, self.width, self.hidden
-        if storage.has("gate_up_proj") or storage.has("gate_up_proj_packed"):
+        if storage.has("gate_up_proj"):
             gate_up = [Source("../gate_up_proj", (stack, (hidden, hidden), width))]
             down = [Source("../down_proj", (stack, width, hidden))]
         else:

@@ -12,7 +12,7 @@ from jaxserve.engine.pages import pages_at_peak, pages_while_decoding
 from jaxserve.engine.plan import Capacity, ImageLayout, PoolLayout
 from jaxserve.errors import StartupError
 from jaxserve.layers.cache import PagedCache, StateCache
-from jaxserve.layers.linear import Embedding, unpacked_bytes
+from jaxserve.layers.linear import Embedding, Linear
 from jaxserve.layers.moe import Experts
 from jaxserve.lora.slots import slot_bytes
 from jaxserve.models.base import CausalLM
@@ -23,7 +23,10 @@ from jaxserve.runner.sharing import Sharing
 from jaxserve.runner.tower_pass import most_patches
 from jaxserve.startup.costs import step_costs
 from jaxserve.weights.loading import weight_bytes
-from jaxserve.weights.weight import part_bytes
+from jaxserve.weights.naming import within
+from jaxserve.weights.weight import layout_of, part_bytes
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul import unpacked
 
 _CPU_CACHE_BYTES = 1 << 29  # The host has other uses for its memory.
 _GPU_HEADROOM_BYTES = 1 << 30  # for cuBLAS, autotuning, split attention and the allocator's fragments
@@ -194,13 +197,25 @@ def workspace_bytes(model: CausalLM, limits: Capacity, device: Device) -> int:
     logits = _LOGIT_SETS * row_capacity(limits.max_num_seqs) * (limits.drafts + 1) * model.vocab_size
     tables = limits.max_num_seqs * (2 * model.vocab_size + 2 * limits.max_model_len // limits.page_size)
     history = 3 * limits.max_num_seqs * limits.max_model_len if limits.drafts and not model.draft_model else 0
-    passing = 4 * (activations + logits) + unpacked_bytes(model, limits.largest_step, device.backend)
+    passing = 4 * (activations + logits) + _unpacked_bytes(model, limits.largest_step, device.backend)
     if (
         device.is_gpu
     ):  # A program may be compiled between steps, and the autotuner then makes itself a copy of the head.
         head = model.model.embed_tokens if model.lm_head is None else model.lm_head
         passing = max(passing, part_bytes(head, model.split)) + _GPU_HEADROOM_BYTES
     return passing + 4 * (tables + history) + image_bytes(model, limits)
+
+
+def _unpacked_bytes(model: CausalLM, tokens: int, backend: Backend) -> int:
+    """The most that a prefill of so many tokens holds of unpacked weights, which is one layer's."""
+    if tokens < unpacked.LEAST_TOKENS:
+        return 0
+    sizes = (
+        model.split.width(layer.inputs) * sum(model.split.width(dim) for _, dim in layer.parts) * layer.dtype.itemsize
+        for layer in within(model, Linear)
+        if any(unpacked.takes(layout_of(matrix.values, model.split), backend) for matrix in layer.matrices)
+    )
+    return max(sizes, default=0)
 
 
 def image_bytes(model: CausalLM, limits: Capacity) -> int:

@@ -16,7 +16,7 @@ from pallas_kernels.matmul.matrix import Matrix
 class Storage(NamedTuple):
     """How the tensors around one module are stored. Names are those of plain tensors, relative to that module."""
 
-    has: Callable[[str], bool]
+    has: Callable[[str], bool]  # that matrix, in any format
     packing: Callable[[str], Packing | None]
 
 

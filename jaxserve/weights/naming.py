@@ -61,7 +61,7 @@ def adopt_storage(model: Model, format: Format, layout: Mapping[str, TensorInfo]
 
     def storage_at(path: Path) -> Storage:
         return Storage(
-            lambda name: layout is not None and full_name(path, name) in layout,
+            lambda name: bool(modules[_module_and_suffix(full_name(path, name))[0]]),
             lambda name: packing(full_name(path, name)),
         )
 
@@ -78,6 +78,11 @@ def find(model: Model, kind: type[Node], tower_only: bool = False) -> Iterator[t
         if isinstance(node, kind):
             first, *rest = map(str, path)
             yield (stored_as.get(first, first), *rest), node
+
+
+def within(module: nnx.Module, kind: Any) -> list[Any]:
+    """Each node of that kind, the module itself included."""
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, kind)]
 
 
 def full_name(module: Path, relative: str) -> str:

@@ -63,6 +63,8 @@ class Packing:
     factor: Field | None = None  # one number for the whole matrix
     groups: Field | None = None  # the group of each input
     ordered: bool = False  # whether those may be in any order
+    # What the fields' `derive` does, on the device, by role. It is told whether other devices have parts of the rows.
+    quantise: Callable[[Any, bool], Mapping[str, Any]] | None = None
 
     @property
     def layout(self) -> Layout:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.weights.formats.while_loading import LARGEST
+from jaxserve.weights.packing import Packing
 from jaxserve.weights.split import MESH_AXIS, WHOLE, Dim, Split, runs
 from jaxserve.weights.weight import Source, Weight, dims_of, row_axis, value
 
@@ -54,13 +54,13 @@ class Target:
 
     @functools.cached_property
     def _program(self) -> Any:
-        fp8_role = self.weight.packing and self.weight.role
-        return _writer(self.mesh, self.split, dims_of(self.weight), self.dims, self.corner, fp8_role)
+        weight = self.weight
+        return _writer(self.mesh, self.split, dims_of(weight), self.dims, self.corner, weight.packing, weight.role)
 
 
 def is_writable(weight: Weight) -> bool:
-    """It is plain, or is made of plain tensors by `--quantization fp8`."""
-    return weight.packing is None or weight.packing.values.derive is not None
+    """It is plain, or its format makes it of plain tensors."""
+    return weight.packing is None or weight.packing.quantise is not None
 
 
 def targets_of(weight: Weight, sources: list[Source], split: Split, mesh: jax.sharding.Mesh) -> dict[str, Target]:
@@ -90,23 +90,6 @@ def _spec(dims: tuple[Dim, ...], split: Split) -> jax.P:
     return jax.P(*(MESH_AXIS if is_even(dim) else None for dim in dims))
 
 
-def _in_fp8(rows: jax.Array, are_cut: bool) -> dict[str, jax.Array]:
-    """By role, as `formats/while_loading.py` rounds them on the host."""
-    rows = rows.astype(jnp.float32)
-    top = jnp.abs(rows).max(axis=-1, keepdims=True)
-    if are_cut:
-        top = jnp.maximum(top, jax.lax.pmax(top, MESH_AXIS))  # A collective may drop a NaN.
-    scales = _divided(top, LARGEST)
-    scales = jnp.where(scales == 0, 1, scales)
-    codes = _divided(rows, scales).clip(-LARGEST, LARGEST).astype(jnp.float8_e4m3fn)
-    return {"values": codes.view(jnp.uint8), "scales": scales}
-
-
-def _divided(x: jax.Array, by: Any) -> jax.Array:
-    """XLA would multiply by the reciprocal of a divisor that it sees broadcast, which rounds otherwise."""
-    return x / jax.lax.optimization_barrier(jnp.broadcast_to(by, x.shape))
-
-
 @functools.cache
 def _writer(
     mesh: jax.sharding.Mesh,
@@ -114,7 +97,8 @@ def _writer(
     weight_dims: tuple[Dim, ...],
     dims: tuple[Dim, ...],
     corner: tuple[int, ...],
-    fp8_role: str | None,
+    packing: Packing | None,
+    role: str,
 ) -> Any:
     def own_runs(tensor: jax.Array, axis: int) -> Iterator[jax.Array]:
         for spans in zip(*(split.spans(dims[axis], shard) for shard in range(split.devices)), strict=True):
@@ -125,7 +109,9 @@ def _writer(
         for axis, dim in enumerate(dims):
             if tensor.shape[axis] != split.width(dim):
                 tensor = jnp.concatenate(list(own_runs(tensor, axis)), axis)
-        tensor = _in_fp8(tensor, split.cuts(dims[-1]))[fp8_role] if fp8_role else tensor.astype(part.dtype)
+        if packing and packing.quantise:
+            tensor = packing.quantise(tensor, split.cuts(dims[-1]))[role]
+        tensor = tensor.astype(part.dtype)
         if part.ndim == tensor.ndim:
             return jax.lax.dynamic_update_slice(part, tensor, corner)
         own = expert - split.first(weight_dims[0])  # out of range where another device holds that expert

@@ -31,6 +31,7 @@ __all__ = [
     "is_small",
     "linear",
     "matmul",
+    "wants_kernel",
 ]
 
 
@@ -63,6 +64,11 @@ def is_small(tokens: int, dtype: DTypeLike, backend: Backend) -> bool:
     The native kernel takes every step, so that a token's result does not depend on the step's size.
     """
     return has_kernel(dtype, backend) and (tokens <= MAX_TOKENS or backend.implementation("linear") == "native")
+
+
+def wants_kernel(tokens: int, matrix: Matrix, dtype: DTypeLike, backend: Backend, saves_launch: bool) -> bool:
+    """Whether `linear` is the better choice. A large step leaves a plain weight to XLA, but to save a launch."""
+    return has_kernel(dtype, backend) and (bool(matrix.layout) or saves_launch or is_small(tokens, dtype, backend))
 
 
 def linear(

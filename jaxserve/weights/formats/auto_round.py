@@ -11,7 +11,7 @@ from jaxserve.weights.formats.common import (
     ACTIVATION_SCALES,
     CACHE_SCALES,
     ListingFormat,
-    Stored,
+    ModuleTensors,
     parse,
     pattern,
     refuse,
@@ -61,7 +61,7 @@ class AutoRound(ListingFormat):
             return own.bits < _PLAIN_BITS
         return module != "lm_head" and unwrapped(module).startswith(self._blocks)
 
-    def quantised(self, module: str, stored: Stored) -> Packing:
+    def quantised(self, module: str, stored: ModuleTensors) -> Packing:
         own = self._own(module)
         if own is None or own.bits >= _PLAIN_BITS:
             own = self._settings

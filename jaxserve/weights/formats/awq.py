@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from jaxserve.weights.formats.common import ListingFormat, Stored, parse, refuse
+from jaxserve.weights.formats.common import ListingFormat, ModuleTensors, parse, refuse
 from jaxserve.weights.formats.gptq import SCALES, integers
 from jaxserve.weights.packing import Field, Packing
 from pallas_kernels.matmul.matrix import Block, Code
@@ -53,5 +53,5 @@ class Awq(ListingFormat):
             return self._settings.lm_head
         return not any(part in module for part in self._settings.modules_to_not_convert)
 
-    def quantised(self, module: str, stored: Stored) -> Packing:
+    def quantised(self, module: str, stored: ModuleTensors) -> Packing:
         return self._packing

@@ -11,7 +11,7 @@ from jaxserve.weights.packing import FLOATS, Format, Packing, Unused
 from jaxserve.weights.tensors import TensorInfo
 
 Settings = TypeVar("Settings")
-Stored = Mapping[str, TensorInfo]
+ModuleTensors = Mapping[str, TensorInfo]  # by suffix
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
 ACTIVATION_SCALES = tuple(
@@ -27,7 +27,7 @@ _ROUTER = re.compile(r".*\.(gate|shared_expert_gate|router\.proj)")  # Quantiser
 class ListingFormat(Format):
     """A layer is quantised if it is stored so. The config's lists stand in for the files until those are here."""
 
-    def packing(self, module: str, stored: Stored | None) -> Packing | None:
+    def packing(self, module: str, stored: ModuleTensors | None) -> Packing | None:
         if stored:
             is_quantised = "weight" not in stored or stored["weight"].dtype not in FLOATS
         else:
@@ -38,7 +38,7 @@ class ListingFormat(Format):
         """Whether the config says that this linear layer is quantised."""
         raise NotImplementedError
 
-    def quantised(self, module: str, stored: Stored) -> Packing:
+    def quantised(self, module: str, stored: ModuleTensors) -> Packing:
         """What the config calls for. `stored` settles only what it leaves open, and may be empty."""
         raise NotImplementedError
 

@@ -11,8 +11,8 @@ from jaxserve.weights.formats.common import (
     ACTIVATION_SCALES,
     CACHE_SCALES,
     ListingFormat,
+    ModuleTensors,
     Size,
-    Stored,
     parse,
     pattern,
     refuse,
@@ -83,7 +83,7 @@ class _Scheme:
         self.symmetric = weights.symmetric
         self.ordered = weights.actorder in (True, "group", "dynamic") and self.block[1] > 0
 
-    def packing(self, stored: Stored) -> Packing:
+    def packing(self, stored: ModuleTensors) -> Packing:
         scales = Field("weight_scale", FLOATS)
         if self.code == "e4m3":
             return Packing("e4m3", self.block, Field("weight", (FP8,)), scales)
@@ -96,7 +96,7 @@ class _Scheme:
         groups = Field("weight_g_idx", ("I32",)) if self.ordered or "weight_g_idx" in stored else None
         return Packing(self.code, self.block, values, scales, self._zeros(stored), groups=groups, ordered=self.ordered)
 
-    def _zeros(self, stored: Stored) -> Field | None:
+    def _zeros(self, stored: ModuleTensors) -> Field | None:
         # Early releases left zero points unpacked, and stored them for symmetric weights too.
         if (found := stored.get("weight_zero_point")) and found.dtype == "I8":
             return Field("weight_zero_point", ("I8",))
@@ -137,7 +137,7 @@ class CompressedTensors(ListingFormat):
         is_ignored = any(each.match(module) for each in self._ignored)
         return not is_ignored and any(target.match(module) for target, _ in self._targets)
 
-    def quantised(self, module: str, stored: Stored) -> Packing:
+    def quantised(self, module: str, stored: ModuleTensors) -> Packing:
         if scheme := next((scheme for target, scheme in self._targets if target.match(module)), None):
             return scheme.packing(stored)
         # Targets may name a class, or spell layers as another wrapper of the model does.

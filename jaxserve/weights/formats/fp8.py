@@ -5,7 +5,15 @@ from typing import Any
 
 import msgspec
 
-from jaxserve.weights.formats.common import ACTIVATION_SCALES, CACHE_SCALES, ListingFormat, Size, Stored, parse, refuse
+from jaxserve.weights.formats.common import (
+    ACTIVATION_SCALES,
+    CACHE_SCALES,
+    ListingFormat,
+    ModuleTensors,
+    Size,
+    parse,
+    refuse,
+)
 from jaxserve.weights.packing import FLOATS, Field, Packing
 from jaxserve.weights.tensors import FP8
 
@@ -34,7 +42,7 @@ class Fp8(ListingFormat):
     def lists(self, module: str) -> bool:
         return module not in self._left_alone
 
-    def quantised(self, module: str, stored: Stored) -> Packing:
+    def quantised(self, module: str, stored: ModuleTensors) -> Packing:
         # Despite its name, this is multiplied too.
         scales = "weight_scale_inv" if self._block or "weight_scale_inv" in stored else "weight_scale"
         return Packing("e4m3", self._block or (0, 0), Field("weight", (FP8,)), Field(scales, FLOATS))
@@ -46,7 +54,7 @@ class Undeclared(Fp8):
     def __init__(self) -> None:
         super().__init__({"weight_block_size": [128, 128]})
 
-    def packing(self, module: str, stored: Stored | None) -> Packing | None:
+    def packing(self, module: str, stored: ModuleTensors | None) -> Packing | None:
         return (
             self.quantised(module, stored) if stored and "weight" in stored and stored["weight"].dtype == FP8 else None
         )

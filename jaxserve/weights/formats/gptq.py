@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from jaxserve.weights.formats.common import ListingFormat, Stored, parse, pattern, refuse
+from jaxserve.weights.formats.common import ListingFormat, ModuleTensors, parse, pattern, refuse
 from jaxserve.weights.packing import Field, Packing, Unused
 from pallas_kernels.matmul.matrix import Block, Code
 
@@ -38,7 +38,9 @@ def integers(method: str, bits: int, group_size: int) -> tuple[Code, Block]:
     return "int4" if bits == 4 else "int8", (1, max(group_size, 0))
 
 
-def gptq_packing(code: Code, block: Block, stored: Stored, *, sym: bool, less_one: bool, ordered: bool) -> Packing:
+def gptq_packing(
+    code: Code, block: Block, stored: ModuleTensors, *, sym: bool, less_one: bool, ordered: bool
+) -> Packing:
     """`less_one` is the older convention, in which each zero point is stored one too low."""
     restore = {"int4": _restore_nibbles, "int8": _restore_bytes}[code] if less_one else None
     return Packing(
@@ -97,7 +99,7 @@ class Gptq(ListingFormat):
         runs = ([each] if isinstance(each, str) else each for each in settings.modules_in_block_to_quantize)
         return module.endswith(tuple(name for names in runs for name in names) or "")
 
-    def quantised(self, module: str, stored: Stored) -> Packing:
+    def quantised(self, module: str, stored: ModuleTensors) -> Packing:
         own = self._own(module) or self._settings
         code, block = integers("gptq", own.bits, own.group_size)
         less_one = (own.checkpoint_format or own.format) == "gptq"

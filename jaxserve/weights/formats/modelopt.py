@@ -12,7 +12,7 @@ from jaxserve.weights.formats.common import (
     ACTIVATION_SCALES,
     CACHE_SCALES,
     ListingFormat,
-    Stored,
+    ModuleTensors,
     parse,
     refuse,
     unwrapped,
@@ -68,7 +68,7 @@ class ModelOpt(ListingFormat):
         is_excluded = self._excluded.match(module) or self._excluded.match(_ONE_EXPERT.sub("", module))
         return self._declared(module) is not None and not is_excluded
 
-    def quantised(self, module: str, stored: Stored) -> Packing:
+    def quantised(self, module: str, stored: ModuleTensors) -> Packing:
         return self._declared(module) or (_NVFP4 if "weight_scale_2" in stored else _FP8)
 
     def _declared(self, module: str) -> Packing | None:

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from jaxserve.weights.formats.common import Stored
+from jaxserve.weights.formats.common import ModuleTensors
 from jaxserve.weights.formats.fp8 import Undeclared
 from jaxserve.weights.packing import FLOATS, Field, Packing
+from jaxserve.weights.split import MESH_AXIS
 
 Derive = Callable[[np.ndarray], np.ndarray]
 
@@ -38,11 +42,27 @@ def _codes(rows: np.ndarray) -> np.ndarray:
     return (rows / _scales(rows)).clip(-LARGEST, LARGEST).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
-_PACKING = Packing(
-    "e4m3", (1, 0), Field("weight", FLOATS, derive=_in_runs(_codes)), Field("weight", FLOATS, derive=_in_runs(_scales))
-)
+def _on_device(rows: jax.Array, are_cut: bool) -> dict[str, jax.Array]:
+    """The same codes and scales, for weights that a trainer sends."""
+    rows = rows.astype(jnp.float32)
+    top = jnp.abs(rows).max(axis=-1, keepdims=True)
+    if are_cut:
+        top = jnp.maximum(top, jax.lax.pmax(top, MESH_AXIS))  # A collective may drop a NaN.
+    scales = _divided(top, LARGEST)
+    scales = jnp.where(scales == 0, 1, scales)
+    codes = _divided(rows, scales).clip(-LARGEST, LARGEST).astype(jnp.float8_e4m3fn)
+    return {"values": codes.view(jnp.uint8), "scales": scales}
+
+
+def _divided(x: jax.Array, by: Any) -> jax.Array:
+    """XLA would multiply by the reciprocal of a divisor that it sees broadcast, which rounds otherwise."""
+    return x / jax.lax.optimization_barrier(jnp.broadcast_to(by, x.shape))
+
+
+_CODES, _SCALES = (Field("weight", FLOATS, derive=_in_runs(each)) for each in (_codes, _scales))
+_PACKING = Packing("e4m3", (1, 0), _CODES, _SCALES, quantise=_on_device)
 
 
 class Fp8WhileLoading(Undeclared):
-    def packing(self, module: str, stored: Stored | None) -> Packing | None:
+    def packing(self, module: str, stored: ModuleTensors | None) -> Packing | None:
         return super().packing(module, stored) or (_PACKING if _PROJECTION.fullmatch(module) else None)

@@ -1,7 +1,6 @@
 """A running model's weights: replaced by a trainer's, put away while it trains, and never used half replaced."""
 
 import collections
-import fnmatch
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from jaxserve.errors import RequestError, did_you_mean
 from jaxserve.weights.huge_pages import use_huge_pages
-from jaxserve.weights.loading import HEAD, fill_weights, some
+from jaxserve.weights.loading import HEAD, fill_weights, skip_rules, some
 from jaxserve.weights.naming import Model, embedding_name, weights_of
 from jaxserve.weights.tensors import Tensors, stamp
 from jaxserve.weights.weight import Source, Weight, value, weights_in, zeros
@@ -24,8 +23,7 @@ NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 class LiveWeights:
     def __init__(self, model: Model, files: Tensors | None, mesh: jax.sharding.Mesh, ignored: Sequence[str]) -> None:
         self.model, self.files, self.mesh = model, files, mesh
-        unused = (rule.glob for rule in model.unused if not rule.holds)
-        self._skipped = [*(glob for glob, _ in model.skipped), *unused, *ignored]  # as loading does
+        self._skipped = [rule for rule in skip_rules(model, ignored) if not rule.holds]  # No values are read here.
         self._stamp = files and stamp(files.paths)
         self._updated: set[str] = set()  # tensors that are no longer the checkpoint's
         self._missing: set[str] = set()  # of those: discarded, or from an update that failed
@@ -136,7 +134,7 @@ class LiveWeights:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise RequestError(f"weights must hold pairs of a tensor's name and an array, not {pair!r:.80}.", "weights")
         given, tensor = pair
-        if given not in self._targets and any(fnmatch.fnmatchcase(given, glob) for glob in self._skipped):
+        if given not in self._targets and any(rule.matches(given) for rule in self._skipped):
             return given, tensor
         name = (given == HEAD and self._tied_embedding) or given
         if name not in self._targets:

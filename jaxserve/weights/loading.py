@@ -18,7 +18,7 @@ from jaxserve.errors import StartupError
 from jaxserve.logs import progress
 from jaxserve.weights.huge_pages import use_huge_pages
 from jaxserve.weights.naming import Model, embedding_name, weights_of
-from jaxserve.weights.packing import Expected
+from jaxserve.weights.packing import Expected, Unused
 from jaxserve.weights.slicing import read_part
 from jaxserve.weights.tensors import TensorInfo, Tensors
 from jaxserve.weights.weight import Source, Weight, dims_of, part_bytes, stored_tensors, value
@@ -40,21 +40,23 @@ def check_tower(model: Model, layout: Mapping[str, TensorInfo]) -> None:
     wanted = _wanted(model, tower_only=True)
     _check_wanted(wanted, layout)
     others = (name for name in layout if is_its_own(name) and name not in wanted)
-    if unknown := [name for name in others if not any(fnmatch.fnmatchcase(name, rule.glob) for rule in model.unused)]:
+    if unknown := [name for name in others if not any(rule.matches(name) for rule in model.unused)]:
         raise StartupError(f"The checkpoint has {some(unknown)}, for which this model has no place.")
+
+
+def skip_rules(model: Model, ignored: Sequence[str], *others: Unused) -> list[Unused]:
+    """For tensors that the model has no place for. The first that matches gives the reason."""
+    asked_for = (Unused(glob, f"--ignore-weights {glob}") for glob in ignored)
+    return [*(Unused(*rule) for rule in model.skipped), *model.unused, *others, *asked_for]
 
 
 def check_layout(model: Model, layout: Mapping[str, TensorInfo], ignored: Sequence[str] = ()) -> dict[str, int]:
     """Raises unless each tensor is either placed or skipped by a rule. Returns how many were skipped, by reason."""
     wanted = _wanted(model)
     _check_wanted(wanted, layout)
-    rules = [*model.skipped, *(rule[:2] for rule in model.unused), (HEAD, _TIED)]
-    rules += [(glob, f"--ignore-weights {glob}") for glob in ignored]
-    reasons = {
-        name: next((reason for glob, reason in rules if fnmatch.fnmatchcase(name, glob)), "")
-        for name in layout
-        if name not in wanted
-    }
+    rules = skip_rules(model, ignored, Unused(HEAD, _TIED))
+    others = (name for name in layout if name not in wanted)
+    reasons = {name: next((rule.reason for rule in rules if rule.matches(name)), "") for name in others}
     if unknown := [name for name, reason in reasons.items() if not reason]:
         raise StartupError(
             f"The checkpoint has {some(unknown)}, for which this model has no place. "

@@ -1,6 +1,7 @@
 """What a storage format says about a checkpoint. It only describes tensors: `unpacking.py` reads them."""
 
 import dataclasses
+import fnmatch
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -95,11 +96,14 @@ class Packing:
 
 
 class Unused(NamedTuple):
-    """Tensors of a format that have no use here."""
+    """Tensors that have no use here."""
 
     glob: str
     reason: str
     holds: Callable[[np.ndarray], bool] | None = None  # whether the reason is true of a tensor, where it may not be
+
+    def matches(self, name: str) -> bool:
+        return fnmatch.fnmatchcase(name, self.glob)
 
 
 class Format:

@@ -13,6 +13,7 @@ from jaxserve.layers.moe import Experts
 from jaxserve.models.base import CausalLM
 from jaxserve.runner.device import Device
 from jaxserve.weights.matrix import StoredMatrix
+from jaxserve.weights.naming import within
 from jaxserve.weights.weight import dims_of, part_bytes
 from pallas_kernels.runtime import native
 
@@ -24,11 +25,10 @@ _CPU_BANDWIDTH = 30e9  # bytes a second
 def step_costs(model: CausalLM, device: Device, state_bytes: int, key_bytes: dict[int | None, int]) -> StepCosts:
     """`key_bytes` has what one token takes in each kind of cache, by window."""
     (bandwidth, flops), split = _rates(device), model.split
-    top_k = min((module.top_k for module in _within(model, nnx.Module) if hasattr(module, "top_k")), default=0)
 
     def of_pass(body: nnx.Module, head_bytes: int, layers: int) -> StepCosts:
-        stacks = _within(body, Experts)
-        chosen = top_k / stacks[0].stack.count if stacks else 0
+        stacks = within(body, Experts)
+        chosen = chosen_share(body)
         (all_bytes, weights), (expert_bytes, expert_weights) = sizes([body]), sizes(stacks)
         used = weights - (1 - chosen) * expert_weights + split.width(model.head.vocab) * model.hidden_size
         launches, dense = layers * _GPU_LAYER_SECONDS * device.is_gpu, all_bytes - expert_bytes + head_bytes
@@ -36,8 +36,8 @@ def step_costs(model: CausalLM, device: Device, state_bytes: int, key_bytes: dic
 
     def sizes(modules: list[Any]) -> tuple[int, int]:
         """The bytes and the weights of their matrices, but for a head's."""
-        owners = [owner for module in modules for owner in _within(module, Linear | Experts)]
-        matrices = [matrix for owner in owners for matrix in _within(owner, StoredMatrix)]
+        owners = [owner for module in modules for owner in within(module, Linear | Experts)]
+        matrices = [matrix for owner in owners for matrix in within(owner, StoredMatrix)]
         weights = sum(math.prod(split.shape(dims_of(matrix.values))) for matrix in matrices)
         return sum(part_bytes(matrix, split) for matrix in matrices), weights
 
@@ -56,6 +56,13 @@ def step_costs(model: CausalLM, device: Device, state_bytes: int, key_bytes: dic
     return dataclasses.replace(costs, draft=one.seconds(1, 0, 0) / costs.seconds(1, 0, 0))
 
 
+def chosen_share(body: nnx.Module) -> float:
+    """Of its experts, those that one token uses. It is 0 if there are none."""
+    stacks = within(body, Experts)
+    routers = (module for module in within(body, nnx.Module) if hasattr(module, "top_k"))
+    return min(router.top_k for router in routers) / stacks[0].stack.count if stacks else 0
+
+
 def _rates(device: Device) -> tuple[float, float]:
     """The bytes and the operations in a second that the products reach."""
     if device.is_gpu:
@@ -65,7 +72,3 @@ def _rates(device: Device) -> tuple[float, float]:
         return _CPU_BANDWIDTH, 3 * _CPU_BANDWIDTH
     cpu = native.instructions()
     return _CPU_BANDWIDTH, _CPU_BANDWIDTH * 0.6 * cpu.lanes * (4 if cpu.amx else 2 if cpu.bf16_dot else 1)
-
-
-def _within(module: nnx.Module, kind: Any) -> list[Any]:
-    return [each for _, each in nnx.iter_graph(module) if isinstance(each, kind)]

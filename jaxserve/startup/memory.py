@@ -5,7 +5,6 @@ import dataclasses
 import math
 
 import numpy as np
-from flax import nnx
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.pages import pages_at_peak, pages_while_decoding
@@ -21,7 +20,7 @@ from jaxserve.runner.drafters import choose_drafter
 from jaxserve.runner.shapes import gpu_rungs, row_capacity
 from jaxserve.runner.sharing import Sharing
 from jaxserve.runner.tower_pass import most_patches
-from jaxserve.startup.costs import step_costs
+from jaxserve.startup.costs import chosen_share, step_costs
 from jaxserve.weights.loading import weight_bytes
 from jaxserve.weights.naming import within
 from jaxserve.weights.weight import layout_of, part_bytes
@@ -33,6 +32,7 @@ _GPU_HEADROOM_BYTES = 1 << 30  # for cuBLAS, autotuning, split attention and the
 _ROOMY_BYTES = 12 << 30  # With less beside the weights, the workspace of large steps would leave little for the cache.
 _LOGIT_SETS = 6  # between sampling stages
 _SHORT_REQUEST = 128  # tokens. More slots than the memory has requests of this length would only cost workspace.
+_AUTOMATIC = "auto", -1  # of --max-model-len
 _BURST = 4
 _QUICK_STEP_SECONDS = 2.5e-3  # Launching takes about a millisecond. Longer bursts would keep a new request waiting.
 DISPLACED = "A request's sliding window or recurrent state takes the room of up to"
@@ -72,41 +72,14 @@ def _lacks_states(model: CausalLM, capacity: Capacity, device: Device) -> bool:
 
 def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capacity:
     """Raises, naming the flags to change, unless one request of the full length fits."""
-    automatic = config.max_model_len in ("auto", -1)
-    length = model.max_positions if automatic or config.max_model_len is None else int(config.max_model_len)
-    if length > model.max_positions:
-        raise StartupError(
-            f"--max-model-len {length} is more than the {model.max_positions} positions that this model was made for."
-        )
-    page_size = config.block_size
-    if page_size < 16 or page_size & (page_size - 1):
-        raise StartupError(f"--block-size must be a power of two from 16, not {page_size}.")
-    drafter = choose_drafter(config)
-    drafts, lookahead = (drafter.drafts, drafter.lookahead) if drafter else (0, 0)
+    if config.block_size < 16 or config.block_size & (config.block_size - 1):
+        raise StartupError(f"--block-size must be a power of two from 16, not {config.block_size}.")
     weights, sharing = weight_bytes(model), _choose_sharing(config, model, device)
+    limits = _step_limits(config, model, device, sharing, device.memory - weights)
+    length, automatic = limits.max_model_len, config.max_model_len in _AUTOMATIC
     in_block = sharing.state_bytes if sharing else 0
-    state, spare = state_bytes_per_slot(model, drafts) - in_block, device.memory - weights
-    seqs = config.max_num_seqs or (256 if device.is_gpu else 32)
-    tokens = min(config.max_num_batched_tokens or (_usual_step(model, spare) if device.is_gpu else 512), seqs * length)
-    if not config.max_num_seqs:
-        seqs = max(1, min(seqs, _useful_slots(model, spare, drafts, sharing, seqs)))
-    limits = Capacity(
-        length, min(seqs, tokens), tokens, page_size, (), config.enable_prefix_caching, None, drafts, lookahead
-    )
-    limits = dataclasses.replace(limits, adapter_slots=config.max_loras * config.enable_lora)
-    limits = dataclasses.replace(limits, rungs=gpu_rungs(tokens) if device.is_gpu else ())
-    has_room = 2 * _BURST * (drafts + 1) <= tokens  # The pools have room for one chunk, and two bursts may be queued.
-    if device.bandwidth and has_room and bytes_per_token(model) / device.bandwidth < _QUICK_STEP_SECONDS:
-        limits = dataclasses.replace(limits, burst=_BURST)
-    if config.speculation and config.speculation.adaptive:
-        costs = step_costs(model, device, state_bytes_per_slot(model), page_bytes(model, 1))
-        limits = dataclasses.replace(limits, step_costs=costs)
-    if tower := model.tower:
-        largest = min(tower.format.most_tokens, length)
-        images = ImageLayout(largest, largest + tokens, tower.two_way, tower.grid_positions)
-        limits = dataclasses.replace(limits, images=images)
-
-    workspace = workspace_bytes(model, limits, device) + limits.max_num_seqs * state
+    slot_state = state_bytes_per_slot(model, limits.drafts) - in_block
+    workspace = workspace_bytes(model, limits, device) + limits.max_num_seqs * slot_state
     room = device.memory - weights - workspace
     remedy = "raise --gpu-memory-utilization" if device.is_gpu else "free some memory"
     if config.enable_lora:
@@ -127,7 +100,7 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
     if config.num_gpu_blocks_override and config.kv_cache_memory_bytes:
         raise StartupError("--num-gpu-blocks-override and --kv-cache-memory-bytes both size the cache. Give one.")
     if config.num_gpu_blocks_override:
-        longest, remedy = config.num_gpu_blocks_override * page_size, "raise --num-gpu-blocks-override"
+        longest, remedy = config.num_gpu_blocks_override * limits.page_size, "raise --num-gpu-blocks-override"
     elif config.kv_cache_memory_bytes:
         longest, remedy = sizer.longest_request(config.kv_cache_memory_bytes), "raise --kv-cache-memory-bytes"
     else:
@@ -153,10 +126,48 @@ def plan_capacity(config: EngineConfig, model: CausalLM, device: Device) -> Capa
         )
     if not snapshot_bytes:
         return dataclasses.replace(sizer.limits, pools=pools)
-    snapshots = min(
-        snapshots, (room - sizer.bytes(pools)) // snapshot_bytes
-    )  # The pools that were asked for come first.
-    return dataclasses.replace(sizer.limits, pools=pools, snapshots=snapshots)
+    left = (room - sizer.bytes(pools)) // snapshot_bytes  # The pools that were asked for come first.
+    return dataclasses.replace(sizer.limits, pools=pools, snapshots=min(snapshots, left))
+
+
+def _step_limits(
+    config: EngineConfig, model: CausalLM, device: Device, sharing: Sharing | None, spare: int
+) -> Capacity:
+    """All but the pools and the snapshots. `spare` is the memory beside the weights."""
+    length = model.max_positions if config.max_model_len in (None, *_AUTOMATIC) else int(config.max_model_len)
+    if length > model.max_positions:
+        raise StartupError(
+            f"--max-model-len {length} is more than the {model.max_positions} positions that this model was made for."
+        )
+    drafter = choose_drafter(config)
+    drafts, lookahead = (drafter.drafts, drafter.lookahead) if drafter else (0, 0)
+    seqs = config.max_num_seqs or (256 if device.is_gpu else 32)
+    tokens = min(config.max_num_batched_tokens or (_usual_step(model, spare) if device.is_gpu else 512), seqs * length)
+    if not config.max_num_seqs:
+        seqs = max(1, min(seqs, _useful_slots(model, spare, drafts, sharing, seqs)))
+    has_room = 2 * _BURST * (drafts + 1) <= tokens  # The pools have room for one chunk, and two bursts may be queued.
+    is_quick = device.bandwidth and bytes_per_token(model) / device.bandwidth < _QUICK_STEP_SECONDS
+    costs = images = None
+    if config.speculation and config.speculation.adaptive:
+        costs = step_costs(model, device, state_bytes_per_slot(model), page_bytes(model, 1))
+    if tower := model.tower:
+        largest = min(tower.format.most_tokens, length)
+        images = ImageLayout(largest, largest + tokens, tower.two_way, tower.grid_positions)
+    return Capacity(
+        max_model_len=length,
+        max_num_seqs=min(seqs, tokens),
+        max_num_batched_tokens=tokens,
+        page_size=config.block_size,
+        pools=(),
+        caches_prefixes=config.enable_prefix_caching,
+        drafts=drafts,
+        lookahead=lookahead,
+        images=images,
+        burst=_BURST if has_room and is_quick else 1,
+        adapter_slots=config.max_loras * config.enable_lora,
+        rungs=gpu_rungs(tokens) if device.is_gpu else (),
+        step_costs=costs,
+    )
 
 
 def _choose_sharing(config: EngineConfig, model: CausalLM, device: Device) -> Sharing | None:
@@ -198,11 +209,8 @@ def workspace_bytes(model: CausalLM, limits: Capacity, device: Device) -> int:
     tables = limits.max_num_seqs * (2 * model.vocab_size + 2 * limits.max_model_len // limits.page_size)
     history = 3 * limits.max_num_seqs * limits.max_model_len if limits.drafts and not model.draft_model else 0
     passing = 4 * (activations + logits) + _unpacked_bytes(model, limits.largest_step, device.backend)
-    if (
-        device.is_gpu
-    ):  # A program may be compiled between steps, and the autotuner then makes itself a copy of the head.
-        head = model.model.embed_tokens if model.lm_head is None else model.lm_head
-        passing = max(passing, part_bytes(head, model.split)) + _GPU_HEADROOM_BYTES
+    if device.is_gpu:  # A program may be compiled between steps, and the autotuner then copies the head.
+        passing = max(passing, part_bytes(model.head, model.split)) + _GPU_HEADROOM_BYTES
     return passing + 4 * (tables + history) + image_bytes(model, limits)
 
 
@@ -259,14 +267,9 @@ def state_bytes_per_slot(model: CausalLM, drafts: int = 0) -> int:
 
 def bytes_per_token(model: CausalLM) -> float:
     """What a device must move to decode one token with a short context: the weights that it uses, and its state."""
-    head, unread = model.model.embed_tokens if model.lm_head is None else model.lm_head, 0.0
-    top_k = [module.top_k for _, module in nnx.iter_graph(model) if hasattr(module, "top_k")]
-    for _, module in nnx.iter_graph(model):
-        if isinstance(module, Embedding) and module is not head:
-            unread += part_bytes(module, model.split)
-        elif isinstance(module, Experts):
-            unread += part_bytes(module, model.split) * (1 - min(top_k) / module.stack.count)
-    return weight_bytes(model) - unread + 2 * state_bytes_per_slot(model)
+    tables = [table for table in within(model, Embedding) if table is not model.head]
+    unchosen = part_bytes(within(model, Experts), model.split) * (1 - chosen_share(model))
+    return weight_bytes(model) - part_bytes(tables, model.split) - unchosen + 2 * state_bytes_per_slot(model)
 
 
 def page_bytes(model: CausalLM, page_size: int) -> dict[int | None, int]:

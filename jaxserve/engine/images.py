@@ -18,19 +18,19 @@ class ImageCache:
         self._layout = layout
         self._free = np.arange(layout.rows, dtype=np.int32)
         self._rows: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()  # the first is next to go
-        self._begun: dict[int, Image] = {}  # by request: the image that its last chunk ended in
+        self._unfinished: dict[int, Image] = {}  # by request: the image that its last chunk ended in
         self.queries = self.hits = 0
         self.begin_step()
 
     def begin_step(self) -> None:
-        self._held = {image.key: image.tokens for image in self._begun.values()}
+        self._held = {image.key: image.tokens for image in self._unfinished.values()}
         self._is_awaited = False
 
     def reach(self, sequence: Sequence, start: int, end: int) -> int:
         """How far towards `end` there is room for its images. Once one request waits for room, those after it do."""
         held = dict(self._held)
         for image in sequence.images:
-            if start < image.end and image.start < end and self._begun.get(sequence.id) is not image:
+            if start < image.end and image.start < end and self._unfinished.get(sequence.id) is not image:
                 held[image.key] = image.tokens
                 self._is_awaited |= sum(held.values()) > self._layout.rows
                 if self._is_awaited:
@@ -40,7 +40,7 @@ class ImageCache:
     def describe(self, sequence: Sequence, start: int, end: int, encodings: list[Encoding]) -> np.ndarray:
         """These tokens' part of `Plan.image_tokens`. Images that the device lacks are added to `encodings`."""
         table = np.zeros((end - start, IMAGE_COLUMNS), np.int32)
-        resumed = self._begun.pop(sequence.id, None)
+        resumed = self._unfinished.pop(sequence.id, None)
         for image in sequence.images:
             if start < image.end and image.start < end:
                 if image is not resumed:
@@ -54,13 +54,13 @@ class ImageCache:
                 if self._layout.grid_positions:
                     own[:, 2:] += np.stack([0 * index, *np.divmod(index, image.columns)], axis=1) - index[:, None]
                 if end < image.end:
-                    self._begun[sequence.id] = image
+                    self._unfinished[sequence.id] = image
             if self._layout.grid_positions:  # Text resumes after the image's longer side.
                 table[max(image.end - start, 0) :, 2:] -= image.tokens - max(image.rows, image.columns)
         return table
 
     def release(self, sequence: Sequence) -> None:
-        self._begun.pop(sequence.id, None)
+        self._unfinished.pop(sequence.id, None)
 
     def _hold(self, image: Image, encodings: list[Encoding]) -> np.ndarray:
         self._held[image.key] = image.tokens

@@ -72,10 +72,9 @@ class Capacity:
     @property
     def largest_step(self) -> int:
         """A step goes over a small budget to hold a two-way image, beside every stream."""
-        whole = (
-            self.images.largest + self.max_num_seqs * (self.drafts + 1) if self.images and self.images.two_way else 0
-        )
-        return max(self.max_num_batched_tokens, whole)
+        if not (self.images and self.images.two_way):
+            return self.max_num_batched_tokens
+        return max(self.max_num_batched_tokens, self.images.largest + self.max_num_seqs * (self.drafts + 1))
 
 
 class Admission(NamedTuple):

@@ -206,14 +206,11 @@ class Scheduler:
     def _pages_to_finish_prefill(self, sequence: Sequence, hit: Hit, pool: PagePool) -> int:
         """Starting a prompt that has no room to end would only get it preempted, over and over."""
         chunk, page_size = self.capacity.largest_step + self.capacity.lookahead, self.capacity.page_size
-        reach, shared = (
-            self._reach(len(sequence.tokens)),
-            sequence.keys[pool.first_visible(hit.pages * page_size) : hit.pages],
-        )
+        reach = self._reach(len(sequence.tokens))
+        shared = sequence.keys[pool.first_visible(hit.pages * page_size) : hit.pages]
         idle = sum(pool.holders[pool.by_key[key]] == 0 for key in shared)
-        return min(
-            -(-reach // page_size) - hit.pages + idle, pages_at_peak(reach, pool.layout.window, chunk, page_size)
-        )
+        peak = pages_at_peak(reach, pool.layout.window, chunk, page_size)
+        return min(-(-reach // page_size) - hit.pages + idle, peak)
 
     def _admit(self, sequence: Sequence, hit: Hit, step: Step) -> None:
         bisect.insort(self.running, sequence, key=_rank)
@@ -227,8 +224,8 @@ class Scheduler:
         prompt, output = sequence.tokens[: sequence.prompt_length], sequence.tokens[sequence.prompt_length :]
         pages = [(holding.first, list(holding.pages)) for holding in sequence.holdings] if hit.pages else []
         adapter_slot = self.adapters.hold(sequence, step.adapter_loads)
-        admission = Admission(sequence.slot, sequence.sampling, sequence.seed, prompt, output, pages, snapshot)
-        step.admissions.append(admission._replace(adapter_slot=adapter_slot, block=sequence.block))
+        slot, sampling, seed, block = sequence.slot, sequence.sampling, sequence.seed, sequence.block
+        step.admissions.append(Admission(slot, sampling, seed, prompt, output, pages, snapshot, adapter_slot, block))
 
     def _evict(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

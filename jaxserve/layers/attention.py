@@ -59,7 +59,7 @@ class Attention(nnx.Module):
         self, x: jax.Array, pages: jax.Array | Pages, rotation: Rotation, step: StepContext
     ) -> tuple[PartialSums, Any]:
         """[T, D] gives [T, D], and the pool with this step's keys and values in it."""
-        style, cache, tokens = self.style, self.cache, len(x)
+        style, cache = self.style, self.cache
         pool, first_page = pages if isinstance(pages, Pages) else (pages, None)
         table, writes = step.paging[cache.window]
         projected, heads = self.qkv.sums(x, step), self.heads(step.split)
@@ -81,9 +81,8 @@ class Attention(nnx.Module):
             first_page=first_page,
             backend=step.backend,
         )
-        return self.out.sums(attended.reshape(tokens, -1), step), pool if first_page is None else Pages(
-            pool, first_page
-        )
+        pages = pool if first_page is None else Pages(pool, first_page)
+        return self.out.sums(attended.reshape(len(x), -1), step), pages
 
     def heads(self, split: Split) -> Heads:
         """One device's."""

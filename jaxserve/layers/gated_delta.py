@@ -65,12 +65,8 @@ class GatedDelta(nnx.Module):
         """[T, D] gives [T, D], and the states after this step's tokens."""
         projected, gates = self.qkv_z.finished(x, "rounded", step, side=self.gates)
         qkv, z = self.qkv_z.apart(projected, step)
-        (recent, memory), (a, b), batch, backend = (
-            states.arrays,
-            self.gates.apart(gates, step),
-            step.batch,
-            step.backend,
-        )
+        a, b = self.gates.apart(gates, step)
+        (recent, memory), batch, backend = states.arrays, step.batch, step.backend
         first, second = [Drafts(*step.drafts, held) for held in states.held] if step.drafts else (None, None)
         mixed, recent, *inputs = causal_conv(qkv, value(self.taps)[:, 0], recent, batch, backend=backend, drafts=first)
         norm = GatedNorm(z, value(self.norm.weight), self.norm.style.eps)

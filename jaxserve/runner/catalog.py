@@ -20,7 +20,7 @@ from jaxserve.runner.forward_pass import ForwardPass, Weights
 from jaxserve.runner.joined import Joined
 from jaxserve.runner.placement import Placeholders
 from jaxserve.runner.pooling import PoolingPass
-from jaxserve.runner.program import Linker, Program
+from jaxserve.runner.program import Caller, Program
 from jaxserve.runner.sampling import Masks, Stages
 from jaxserve.runner.shapes import (
     MOST_JOINED_ROWS,
@@ -100,7 +100,7 @@ class Catalog:
 
     def sample(
         self,
-        link: Linker,
+        call: Caller,
         size: SamplingSize,
         stages: Stages,
         masks: Masks,
@@ -109,33 +109,33 @@ class Catalog:
         to_sample: SamplerInput,
     ) -> tuple[sampling.SamplerState, Sampled]:
         """From the head to the tokens, for `size` rows."""
-        raw, rows, positions = link(self.head, size)(weights, to_sample)
-        logits = raw if masks.outside_grammar is None else link(self.forbid, size)(raw, masks.outside_grammar)
+        raw, rows, positions = call(self.head, size)(weights, to_sample)
+        logits = raw if masks.outside_grammar is None else call(self.forbid, size)(raw, masks.outside_grammar)
         reported, surveyed = logits, None
         if masks.banned is not None:
-            logits = link(self.forbid, size)(logits, masks.banned)
+            logits = call(self.forbid, size)(logits, masks.banned)
         is_masked = logits is not raw
         if stages.adjust or masks.forced is not None:
             forced = np.full(len(raw), -1, np.int32) if masks.forced is None else masks.forced
-            logits, surveyed = link(self.adjust, size)(logits, rows, state, forced)
+            logits, surveyed = call(self.adjust, size)(logits, rows, state, forced)
         if stages.draw:
-            surveyed = surveyed or link(self.survey, size)(logits)
+            surveyed = surveyed or call(self.survey, size)(logits)
             if is_masked:
-                surveyed = surveyed._replace(is_finite=link(self.survey, size)(raw).is_finite)
+                surveyed = surveyed._replace(is_finite=call(self.survey, size)(raw).is_finite)
             if stages.keep_top_k:
-                logits = link(self.keep_top_k, size)(logits, rows)
+                logits = call(self.keep_top_k, size)(logits, rows)
             if stages.keep_top_p:
-                logits = link(self.keep_top_p, size)(logits, rows)
-            state, (tokens, chosen, cut) = link(self.draw, size)(state, surveyed, logits, rows, positions)
+                logits = call(self.keep_top_p, size)(logits, rows)
+            state, (tokens, chosen, cut) = call(self.draw, size)(state, surveyed, logits, rows, positions)
         else:
-            state, (tokens, chosen) = link(self.choose, size)(state, raw, logits, rows)
+            state, (tokens, chosen) = call(self.choose, size)(state, raw, logits, rows)
         if stages.score and self._scores_processed:
-            reported = link(self.sampled_from, size)(logits, rows, cut) if stages.draw else logits
-        return state, Sampled(chosen, link(self.score, size)(reported, tokens) if stages.score else None)
+            reported = call(self.sampled_from, size)(logits, rows, cut) if stages.draw else logits
+        return state, Sampled(chosen, call(self.score, size)(reported, tokens) if stages.score else None)
 
     def draft(
         self,
-        link: Linker,
+        call: Caller,
         size: StepSize,
         state: DeviceState,
         weights: Weights,
@@ -146,7 +146,7 @@ class Catalog:
         if forwarded.inputs is None:
             return state, None
         hidden = forwarded.hidden if forwarded.features is None else forwarded.features
-        return link(self.drafting(proposes=proposes), size)(state, weights, hidden, forwarded.inputs)
+        return call(self.drafting(proposes=proposes), size)(state, weights, hidden, forwarded.inputs)
 
     def drafting(self, *, proposes: bool) -> Program:
         return self.propose if proposes or not self.follow.sizes else self.follow

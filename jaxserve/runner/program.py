@@ -88,7 +88,7 @@ class Program:
 
 
 # How a chain of programs is run: each launched by the host, or all as parts of one program that is being traced.
-Linker = Callable[[Program, Size], Callable[..., Any]]
+Caller = Callable[[Program, Size], Callable[..., Any]]
 
 
 def launched(program: Program, size: Size) -> Callable[..., Any]:

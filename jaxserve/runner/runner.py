@@ -129,8 +129,8 @@ class DeviceRunner:
         assert programs.joined is not None
         hit = [(0, [0])] * len(capacity.pools) * capacity.caches_prefixes
         sampling = Sampling(1, presence_penalty=int(programs.generates))
-        admission = Admission(0, sampling, 0, [0], [], hit, 0 if capacity.snapshots else None)
-        admission = admission._replace(block=0 if programs.set_home.sizes else None)
+        snapshot, block = 0 if capacity.snapshots else None, 0 if programs.set_home.sizes else None
+        admission = Admission(0, sampling, 0, [0], [], hit, snapshot, block=block)
         ladder, smallest = programs.row_ladder, programs.sizes.forward[0]
         scoring = dataclasses.replace(_IDLE, to_score=np.zeros((1, 2), np.int32))
         with_drafts = dataclasses.replace(_IDLE, drafts=np.array([capacity.drafts]))

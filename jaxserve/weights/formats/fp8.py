@@ -55,6 +55,6 @@ class Undeclared(Fp8):
         super().__init__({"weight_block_size": [128, 128]})
 
     def packing(self, module: str, stored: ModuleTensors | None) -> Packing | None:
-        return (
-            self.quantised(module, stored) if stored and "weight" in stored and stored["weight"].dtype == FP8 else None
-        )
+        if stored and "weight" in stored and stored["weight"].dtype == FP8:
+            return self.quantised(module, stored)
+        return None

@@ -123,6 +123,11 @@ class Backend:
             importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
     @property
+    def has_fp8(self) -> bool:
+        """Whether the GPU converts and multiplies e4m3."""
+        return self.capability >= 89
+
+    @property
     def has_tensor_memory(self) -> bool:
         """Whether Triton gives tcgen05 to a product of 64 rows or more, on 4 or 8 warps.
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.backend import OPERATIONS, Backend, Implementation
+from pallas_kernels.pool import CacheScales, scales_count, value_dtype
 from pallas_kernels.sample import Sample, Step
 
 _FLOAT32_TOLERANCE = 1e-4  # The order of long sums counts for more than one rounding here. TF32 would exceed it.
@@ -80,15 +81,21 @@ class PoolCall(Call):
 
     cache: np.dtype | None = None  # the pool's type, if it is not the model's
     scales: int = 0
-    is_lodged: bool = dataclasses.field(default=False, repr=False)  # whether its pages count from a `first_page`
+    shares_array: bool = dataclasses.field(default=False, repr=False)  # whether its pages count from a `first_page`
+
+    @staticmethod
+    def pool_fields(pool: Any, dtype: np.dtype, scales: CacheScales | None, first_page: Any) -> dict[str, Any]:
+        """Those above, from an entry point's arguments."""
+        cache = None if value_dtype(pool) == dtype else value_dtype(pool)
+        return {"cache": cache, "scales": scales_count(scales, pool.shape[2]), "shares_array": first_page is not None}
 
     @property
     def first_page(self) -> Any:
         """For a sample."""
-        return np.ones(1, np.int32) if self.is_lodged else None
+        return np.ones(1, np.int32) if self.shares_array else None
 
     @property
-    def held(self) -> np.dtype:
+    def cache_dtype(self) -> np.dtype:
         return self.dtype if self.cache is None else self.cache
 
 

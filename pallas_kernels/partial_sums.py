@@ -33,11 +33,6 @@ class PartialSums:
     def dtype(self) -> np.dtype:
         return self.array.dtype
 
-    @property
-    def layout(self) -> dict[str, int]:
-        """The constants by which a kernel finds them: see `triton_partial_sums.py`."""
-        return {"TERMS": self.count, "TOKENS": self.shape[0], "STRIDE": self.array.shape[1], "START": self.start}
-
     def split(self, widths: Sequence[int]) -> list["PartialSums"]:
         starts = itertools.accumulate(widths, initial=self.start)
         return [PartialSums(self.array, self.count, start, width) for start, width in zip(starts, widths, strict=False)]

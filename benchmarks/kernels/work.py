@@ -24,12 +24,12 @@ def least_work(call: Any, step: Step, inputs: Any = (), results: Any = ()) -> Wo
             pairs = sum(
                 np.minimum(end - np.arange(count), window).sum() for count, end in zip(counts, lengths, strict=True)
             )
-            moved = keys * call.kv_heads * call.held.itemsize + tokens * call.heads * itemsize
+            moved = keys * call.kv_heads * call.cache_dtype.itemsize + tokens * call.heads * itemsize
             return Work(4 * pairs * call.heads * call.head_size, 2 * moved * call.head_size)
         case "kv_write":
             queries, written = call.heads.queries, 2 * call.kv_heads * bool(call.heads.projects)
             return Work(
-                0, tokens * call.head_size * ((2 * queries + written) * itemsize + written * call.held.itemsize)
+                0, tokens * call.head_size * ((2 * queries + written) * itemsize + written * call.cache_dtype.itemsize)
             )
         case "causal_conv":
             return Work(0, call.channels * ((2 * tokens + call.taps) * itemsize + states * (call.taps - 1) * 4))

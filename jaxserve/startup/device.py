@@ -182,7 +182,7 @@ def choose_backend(kernels: Name | Literal["auto"], gpu: str | None = None, capa
 
 def with_fp8_prefill(config: EngineConfig, backend: Backend) -> Backend:
     """A CPU rounds the same activations, so that the effect on results can be tried there."""
-    if config.fp8_prefill and backend.capability < 89:
+    if config.fp8_prefill and not backend.has_fp8:
         raise StartupError(f"--fp8-prefill needs the FP8 tensor cores of sm_89 or later, not sm_{backend.capability}.")
     return dataclasses.replace(backend, fp8_prefill=config.fp8_prefill)
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jax import Array
+from triton import cdiv
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import Drafts, RaggedBatch
-from pallas_kernels.paged_attention.plan import cdiv
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.runtime.launch import launch, next_power_of_two
 

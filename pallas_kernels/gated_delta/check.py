@@ -25,11 +25,11 @@ class DeltaCall(Call):
     value_size: int
     drafts: int = 0  # the most that a slot holds
     eps: float | None = None  # of the gated norm, if there is one
-    is_lodged: bool = dataclasses.field(default=False, repr=False)  # whether slots have `homes`
+    shares_array: bool = dataclasses.field(default=False, repr=False)  # whether slots have `homes`
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
-        return [cls(dtype, 2048, 8, 128, 128, drafts=3, eps=1e-6, is_lodged=True)]
+        return [cls(dtype, 2048, 8, 128, 128, drafts=3, eps=1e-6, shares_array=True)]
 
     def sample(self, step: Step, backend: Backend) -> Sample:
         """The decay is slow, so that the old state still counts after many tokens."""
@@ -55,7 +55,7 @@ class DeltaCall(Call):
         def with_norm(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
             def call(*inputs: Any, drafts: Any) -> Any:
                 last = len(inputs[5]) - 1  # That slot is not judged. Each of the others has its neighbour's entry.
-                homes = np.append(np.roll(range(last), 1), last).astype(np.int32) if self.is_lodged else None
+                homes = np.append(np.roll(range(last), 1), last).astype(np.int32) if self.shares_array else None
                 return function(*inputs[:6], inputs[7], norm=inputs[6], drafts=drafts, homes=homes, **options)
 
             return call

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from triton import cdiv
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.batch import DECODE_TOKENS, Drafts, RaggedBatch
 from pallas_kernels.gated_delta.reference import GatedNorm
 from pallas_kernels.gated_delta.tiles import MAX_KEY_DIM, tile_sizes
 from pallas_kernels.gated_delta.triton_kernels import delta_decode_kernel, delta_scan_kernel, delta_solve_kernel
-from pallas_kernels.paged_attention.plan import cdiv, list_spans
+from pallas_kernels.paged_attention.plan import list_spans
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.runtime.launch import launch, next_power_of_two
 
@@ -54,7 +55,7 @@ def gated_delta(
     gates: dict[str, Any] = {"A_STRIDE": a.array.shape[1], "A_START": a.start}
     gates |= {"B_STRIDE": b.array.shape[1], "B_START": b.start}
 
-    lodged, homes = homes is not None, batch.table_rows if homes is None else homes  # or unread
+    has_homes, homes = homes is not None, batch.table_rows if homes is None else homes  # or unread
     pools = [jax.new_ref(pool) for pool in ([state] if drafts is None else [state, drafts.held])]
     # Sequences take turns on a few lanes. That still fills the card, and few programs are spare in a small batch.
     starts, sequences, lanes = batch.query_starts, len(batch.kv_lengths), backend.multiprocessors // 4
@@ -73,7 +74,7 @@ def gated_delta(
         COLUMNS=next_power_of_two(value_dim),
         DRAFTS=0 if drafts is None else drafts.held.shape[1],
         NORMS=norm is not None,
-        LODGED=lodged,
+        HAS_HOMES=has_homes,
         EPS=0.0 if norm is None else float(norm.eps),
         GATE_STRIDE=gate.array.shape[1],
         GATE_START=gate.start,
@@ -120,7 +121,7 @@ def gated_delta(
         LANES=lanes,
         CHUNK=size.chunk,
         STAGES=size.scan_stages,
-        LODGED=lodged,
+        HAS_HOMES=has_homes,
         **shape,
     )
     out = jax.freeze(out_ref)

@@ -24,7 +24,7 @@ def delta_decode_kernel(
     query_starts,  # [SEQUENCES + 1]
     kv_lengths,  # [SEQUENCES]
     slots,  # [SEQUENCES]
-    homes,  # [R] each slot's entry of the state, if LODGED
+    homes,  # [R] each slot's entry of the state, if HAS_HOMES
     state,  # [any, Hv, K, V]
     gate,  # [T, GATE_STRIDE], with the Hv * V columns from GATE_START on
     norm_weight,  # [V]
@@ -43,7 +43,7 @@ def delta_decode_kernel(
     LANES: tl.constexpr,
     DRAFTS: tl.constexpr,  # the most that a slot holds
     NORMS: tl.constexpr,
-    LODGED: tl.constexpr,
+    HAS_HOMES: tl.constexpr,
     EPS: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
     GATE_START: tl.constexpr,
@@ -65,7 +65,7 @@ def delta_decode_kernel(
         if DRAFTS:
             settled, accepted = end - tl.load(draft_counts + sequence), tl.load(accepted_counts + sequence)
         if (start < end) & (end - start <= DECODE_TOKENS):
-            lodging = tl.load(homes + slot).to(tl.int64) if LODGED else slot
+            lodging = tl.load(homes + slot).to(tl.int64) if HAS_HOMES else slot
             home, owned, memory = _load_state(state, lodging, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
             own = held + (slot * (DRAFTS * HEADS) + head) * HELD
             if DRAFTS:
@@ -187,7 +187,7 @@ def delta_scan_kernel(
     scales,  # [T, Hv, 4]
     spans,  # [sequences, 4]
     count,  # [1]
-    homes,  # [R] each slot's entry of the state, if LODGED
+    homes,  # [R] each slot's entry of the state, if HAS_HOMES
     state,  # [any, Hv, K, V]
     out,  # [T, Hv, V]
     WIDTH: tl.constexpr,
@@ -200,7 +200,7 @@ def delta_scan_kernel(
     LANES: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
-    LODGED: tl.constexpr,
+    HAS_HOMES: tl.constexpr,
 ) -> None:
     """One program advances COLUMNS columns of one head, chunk by chunk, for every LANES-th sequence."""
     head = tl.program_id(1)
@@ -209,7 +209,7 @@ def delta_scan_kernel(
         span, i = spans + index * 4, tl.arange(0, CHUNK)
         d, column = tl.arange(0, PADDED_KEY_DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         slot, resumed = tl.load(span + 3).to(tl.int64), tl.load(span + 2) > 0
-        lodging = tl.load(homes + slot).to(tl.int64) if LODGED else slot
+        lodging = tl.load(homes + slot).to(tl.int64) if HAS_HOMES else slot
         home, owned, memory = _load_state(state, lodging, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
         values, scale = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM, scales + head * 4
         end = tl.load(span + 1)

@@ -10,7 +10,7 @@ from pallas_kernels.kv_write import native, reference
 from pallas_kernels.kv_write.check import WriteCall
 from pallas_kernels.kv_write.heads import Heads
 from pallas_kernels.partial_sums import PartialSums
-from pallas_kernels.pool import FP8, CacheScales, scales_count, value_dtype
+from pallas_kernels.pool import FP8, CacheScales, value_dtype
 
 __all__ = ["Heads", "describe", "rotate_and_write"]
 
@@ -72,18 +72,8 @@ def describe(
     for weight, is_needed in zip((q_weight, k_weight), needed, strict=True):
         if (None if weight is None else weight.shape) != ((dim,) if is_needed else None):
             raise ValueError(f"the norms' weights do not fit {heads} of size {dim}")
-    held, count = value_dtype(pool), scales_count(scales, kv_heads)
-    dtype = held if dtype is None else np.dtype(dtype)
+    dtype = value_dtype(pool) if dtype is None else np.dtype(dtype)
     if dtype == FP8:
         raise ValueError("an FP8 pool needs the model's dtype, for the queries")
-    return WriteCall(
-        dtype,
-        kv_heads,
-        dim,
-        page_size,
-        heads,
-        2 * half,
-        cache=None if held == dtype else held,
-        scales=count,
-        is_lodged=first_page is not None,
-    )
+    of_pool = WriteCall.pool_fields(pool, dtype, scales, first_page)
+    return WriteCall(dtype, kv_heads, dim, page_size, heads, 2 * half, **of_pool)

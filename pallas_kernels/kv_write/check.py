@@ -30,14 +30,14 @@ class WriteCall(PoolCall):
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
-        plain = cls(dtype, 4, 256, 16, Heads(8, eps=1e-6, value_eps=1e-6), rotated=256, is_lodged=True)
+        plain = cls(dtype, 4, 256, 16, Heads(8, eps=1e-6, value_eps=1e-6), rotated=256, shares_array=True)
         return [plain, dataclasses.replace(plain, cache=FP8, scales=1)]
 
     def sample(self, step: Step, backend: Backend) -> Sample:
         heads, size, pages = self.heads, self.head_size, step.tokens // self.page_size + 2
         slots = np.random.default_rng(0).permutation((pages - 1) * self.page_size)[: step.tokens].astype(np.int32)
         slots[step.live :] = -1
-        held, how = self.held, dict[str, Any](heads=heads, dtype=self.dtype)
+        held, how = self.cache_dtype, dict[str, Any](heads=heads, dtype=self.dtype)
 
         def draw(noise: Noise) -> tuple[Any, ...]:
             pool = encode(noise(pages, 2, self.kv_heads, self.page_size, size), held, self.dtype)
@@ -51,7 +51,7 @@ class WriteCall(PoolCall):
 
         def run_reference(*inputs: Any) -> tuple[jax.Array, jax.Array]:
             pool, projected, cos, sin, slots, *rest = totals(inputs)
-            slots = jnp.where(slots < 0, -1, slots + self.is_lodged * self.page_size)
+            slots = jnp.where(slots < 0, -1, slots + self.shares_array * self.page_size)
             return by_head(reference.rotate_and_write(pool, projected, cos, sin, slots, *rest, **how))
 
         return Sample(

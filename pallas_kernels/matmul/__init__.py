@@ -27,7 +27,6 @@ __all__ = [
     "Matrix",
     "fused_moe",
     "gated",
-    "has_kernel",
     "is_small",
     "linear",
     "matmul",

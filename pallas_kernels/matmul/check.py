@@ -139,9 +139,8 @@ class MoeCall(Call):
             sizes = sorted({16, 16 * spread, 32 * spread, 64 * spread, max(2048, 128 * spread)})
             few = (self.experts - 1) // self.top_k  # Up to this many tokens, a tile is a pair's and not an expert's.
             return (*map(Step, sizes), *[Step.of((few, few))] * (0 < few < 16))
-        return (Step(16, is_light=True),) * (self.kernel(backend) != "xla") + (
-            Step(128 if backend.fp8_prefill else 64, is_light=True),
-        )
+        prefill = Step(128 if backend.fp8_prefill else 64, is_light=True)
+        return (prefill,) if self.kernel(backend) == "xla" else (Step(16, is_light=True), prefill)
 
     def sample(self, step: Step, backend: Backend) -> Sample:
         held = min(self.experts, self.top_k + 4) if step.is_light else self.experts

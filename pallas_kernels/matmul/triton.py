@@ -219,5 +219,5 @@ def _options(matrix: Matrix, tile: Tile, backend: Backend) -> dict[str, Any]:
         "TILE_OUTPUTS": tile.outputs,
         "DEPTH": tile.depth,
         "LAYOUT": matrix.layout,
-        "HAS_E4M3": backend.capability >= 89,
+        "HAS_E4M3": backend.has_fp8,
     }

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import cpu
+from pallas_kernels.batch import take
 from pallas_kernels.matmul.matrix import Layout, Matrix
 from pallas_kernels.matmul.reference import Activation, Added, gated
 from pallas_kernels.runtime.launch import next_power_of_two
@@ -52,11 +53,11 @@ def fused_moe(
         window = lax.dynamic_slice_in_dim(keys, first, rows, allow_negative_indices=False)
         expert, pair = lax.div(window[0], pairs), lax.rem(window, pairs)
         owned, token = window < (expert + 1) * pairs, lax.div(pair, top_k)
-        y = _one_expert(_take(x, token), gate_up, expert)
-        hidden = gated(y + _take(added.gate_up, pair) if added else y, activation).astype(x.dtype)
+        y = _one_expert(take(x, token), gate_up, expert)
+        hidden = gated(y + take(added.gate_up, pair) if added else y, activation).astype(x.dtype)
         if added:
             kept = kept.at[jnp.where(owned, pair, pairs)].set(hidden.astype(jnp.float32), mode="drop")
-        result = _one_expert(hidden, down, expert) * _take(weights.reshape(-1), pair)[:, None]
+        result = _one_expert(hidden, down, expert) * take(weights.reshape(-1), pair)[:, None]
         out = out.at[jnp.where(owned, token, tokens)].add(result, mode="drop", wrap_negative_indices=False)
         return first + owned.sum(dtype=jnp.int32), out, kept
 
@@ -91,7 +92,7 @@ def _by_bands(x: Array, matrix: Matrix, layout: Layout, *index: Array) -> Array:
     if matrix.order is None:
         return _rows_by_bands(x, matrix, layout, index, range(outputs))
     run, orders = outputs // layout.orders, _take_rows(matrix.order, index, 0, layout.orders)
-    runs = [(_take(x.T, order).T, range(at * run, (at + 1) * run)) for at, order in enumerate(orders)]
+    runs = [(take(x.T, order).T, range(at * run, (at + 1) * run)) for at, order in enumerate(orders)]
     return jnp.hstack([_rows_by_bands(inputs, matrix, layout, index, rows) for inputs, rows in runs])
 
 
@@ -99,13 +100,13 @@ def _rows_by_bands(x: Array, matrix: Matrix, layout: Layout, index: tuple[Array,
     outputs, inputs, height = len(span), x.shape[1], layout.block[0]
 
     def band(first_block: Array | int, rows: int) -> Array:
-        def take(array: Array | None, step: int) -> Any:
+        def cut(array: Array | None, step: int) -> Any:
             first = span.start // step + first_block * (height // step)
             return array if array is None else _take_rows(array, index, first, -(-rows // step))
 
-        codes, scales, zeros = take(matrix.values, 1), take(matrix.scales, height), take(matrix.zeros, height)
+        codes, scales, zeros = cut(matrix.values, 1), cut(matrix.scales, height), cut(matrix.zeros, height)
         y = _widened(x, codes, scales, zeros, layout)
-        return y if matrix.factors is None else y * take(matrix.factors, 1).T
+        return y if matrix.factors is None else y * cut(matrix.factors, 1).T
 
     blocks = max(BAND_ELEMENTS // (height * inputs), 1)
     rows = blocks * height
@@ -155,7 +156,3 @@ def _take_rows(array: Array, index: tuple[Array, ...], first: Array | int, count
     """`array[*index, first : first + count]` as one slice, so that nothing larger is copied."""
     sizes = (*[1] * len(index), count, array.shape[-1])
     return lax.dynamic_slice(array, (*index, first, 0), sizes, allow_negative_indices=False).reshape(sizes[-2:])
-
-
-def _take(values: Array, index: Array) -> Array:
-    return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -36,9 +36,9 @@ def add_norm(
     if len(branches) > 2 or len(others) > 2:
         raise ValueError(f"two branches and two other norms are the most, not {len(branches)} and {len(others)}")
     shapes = [(scalar, (1,)), *((each, x.shape[1:]) for each in (weight, update_weight, *others))]
-    for array, shape in shapes + [
-        pair for branch in branches for pair in zip(branch, (x.shape, x.shape[1:], (len(x), 1)), strict=True)
-    ]:
+    for branch in branches:
+        shapes += zip(branch, (x.shape, x.shape[1:], (len(x), 1)), strict=True)
+    for array, shape in shapes:
         if array is not None and array.shape != shape:
             raise ValueError(f"an array of shape {array.shape} does not fit a stream of shape {x.shape}")
     call = NormCall(

@@ -48,10 +48,8 @@ class NormCall(Call):
 
             branches = (Branch(product(), weight("norm" in each), product(1, "gate" in each)) for each in self.branches)
             x, update = noise(step.tokens, self.width) * sizes, tuple(branches) or product(is_there=self.adds)
-            scalar, others = (
-                np.full(1, 0.3, np.float32) if self.scales else None,
-                [weight() for _ in range(self.others)],
-            )
+            scalar = np.full(1, 0.3, np.float32) if self.scales else None
+            others = [weight() for _ in range(self.others)]
             return x, update, weight(), weight(self.norms_update), scalar, others
 
         kernel = functools.partial(norm.add_norm, **how, backend=backend)

@@ -13,7 +13,7 @@ from pallas_kernels.kv_write.heads import Heads
 from pallas_kernels.paged_attention import native, reference, xla
 from pallas_kernels.paged_attention.check import AttentionCall, SelfAttentionCall
 from pallas_kernels.partial_sums import PartialSums
-from pallas_kernels.pool import CacheScales, scales_count, value_dtype
+from pallas_kernels.pool import CacheScales
 
 __all__ = ["RaggedBatch", "paged_attention", "self_attention"]
 
@@ -125,8 +125,5 @@ def _describe(
     if window is not None and window < 1:
         raise ValueError(f"the window must be None or at least 1, not {window}")
     length, two_way = page_table.shape[1] * page_size, batch.ahead is not None
-    cache, count = None if value_dtype(pool) == q.dtype else value_dtype(pool), scales_count(scales, kv_heads)
-    sizes = heads, kv_heads, dim, page_size
-    return AttentionCall(
-        q.dtype, *sizes, window, scale, length, two_way, cache=cache, scales=count, is_lodged=first_page is not None
-    )
+    of_pool = AttentionCall.pool_fields(pool, q.dtype, scales, first_page)
+    return AttentionCall(q.dtype, heads, kv_heads, dim, page_size, window, scale, length, two_way, **of_pool)

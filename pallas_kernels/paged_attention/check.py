@@ -36,7 +36,7 @@ class AttentionCall(PoolCall):
 
     @classmethod
     def typical(cls, dtype: np.dtype) -> list[Call]:
-        plain = cls(dtype, 8, 4, 256, 16, window=1024, scale=1.0, max_length=8192, is_lodged=True)
+        plain = cls(dtype, 8, 4, 256, 16, window=1024, scale=1.0, max_length=8192, shares_array=True)
         write = WriteCall.typical(dtype)[0]
         assert isinstance(write, WriteCall)
         return [plain, dataclasses.replace(plain, cache=FP8, scales=1), SelfAttentionCall.of(plain, write)]
@@ -58,7 +58,7 @@ class AttentionCall(PoolCall):
         So half of the queries point at the keys on both sides of each edge of what they may see. The others spread
         their weight, and each page marks a channel of its own in its values, which goes dark if the page is dropped.
         """
-        size, page, held = self.head_size, self.page_size, self.held
+        size, page, held = self.head_size, self.page_size, self.cache_dtype
         window = self.window if self.window and self.window < self.max_length else 0
         # Decodes split their keys from 256 on.
         counts, lengths = step.sequences(max(window + 3 * page, 290 if step.is_light else 700))
@@ -78,9 +78,8 @@ class AttentionCall(PoolCall):
             scales = cache_scales(self.scales, 1 / 50)
             factors = jnp.stack(scales)[:, :, None, None] if scales else jnp.ones((2, 1, 1, 1))
             pool = encode((noise(pages + 1, 2, self.kv_heads, page, size) + marks) / factors, held, self.dtype)
-            keys = (
-                pool[table[row, edges // page], 0, :, edges % page].astype(jnp.float32) * factors[0, :, 0]
-            )  # [T, 4, N, K]
+            keys = pool[table[row, edges // page], 0, :, edges % page]  # [T, 4, N, K]
+            keys = keys.astype(jnp.float32) * factors[0, :, 0]
             aimed = (keys * is_new[:, :, None, None]).sum(1).repeat(self.heads // self.kv_heads, axis=1)
             q = noise(step.tokens, self.heads, size) / math.sqrt(size)
             # A key that is aimed at weighs about as much as all the others together.
@@ -95,7 +94,7 @@ class AttentionCall(PoolCall):
             draw,
             functools.partial(paged_attention.paged_attention, **how, first_page=self.first_page, backend=backend),
             run_reference,
-            lambda q, pool, table, *rest: (q, pool.view(pool_dtype(held, backend)), table - self.is_lodged, *rest),
+            lambda q, pool, table, *rest: (q, pool.view(pool_dtype(held, backend)), table - self.shares_array, *rest),
             lambda out: out[: batch.query_starts[-1]].reshape(-1, size),
         )
 
@@ -147,7 +146,7 @@ class SelfAttentionCall(AttentionCall):
     @property
     def tolerance(self) -> float:
         """A new key or value near a tie may round either way, which in a coarser cache outweighs the rest."""
-        return max(super().tolerance, 1.5 * float(jnp.finfo(self.held).eps))
+        return max(super().tolerance, 1.5 * float(jnp.finfo(self.cache_dtype).eps))
 
     def steps(self, backend: Backend, is_gpu: bool) -> tuple[Step, ...]:
         return (Step(DECODE_TOKENS, is_light=not is_gpu),)
@@ -158,7 +157,7 @@ class SelfAttentionCall(AttentionCall):
         counts, lengths = step.sequences(263)  # The drafts then lie on both sides of a block's end.
         context, live = int(lengths.max()), counts.sum()
         batch, table, pages, row, position = self._place(step, context, shares_pages=False)
-        table, pages = table + self.is_lodged, pages + self.is_lodged  # The first page is then another layer's.
+        table, pages = table + self.shares_array, pages + self.shares_array  # The first page is then another layer's.
         own_pages, offsets = table[row, position // page][:, 0], position[:, 0] % page
         slots = np.pad(np.int32(own_pages * page + offsets), (0, step.tokens - live), constant_values=-1)
         attending: dict[str, Any] = {"scale": self.scale, "window": self.window}
@@ -172,14 +171,13 @@ class SelfAttentionCall(AttentionCall):
             projected, cos, sin, q_weight, k_weight = self.write.draw_projection(noise, step.tokens)
             if q_weight is not None:  # The scores keep a size at which many keys count.
                 q_weight = q_weight / (self.scale * math.sqrt(size)) - heads.offset
-            pool = encode(old, self.held, self.dtype)
+            pool = encode(old, self.cache_dtype, self.dtype)
             return pool, projected, cos, sin, slots, q_weight, k_weight, scales, table, batch.at_most(int(counts.max()))
 
         def rows(results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             out, pool = results
-            return out[:live].reshape(-1, size), pool[own_pages, :, :, offsets].view(value_dtype(pool)).reshape(
-                -1, size
-            )
+            written = pool[own_pages, :, :, offsets].view(value_dtype(pool))
+            return out[:live].reshape(-1, size), written.reshape(-1, size)
 
         def run_reference(pool: jax.Array, projected: Any, *rest: Any) -> tuple[jax.Array, jax.Array]:
             *written, table, batch = rest
@@ -190,8 +188,8 @@ class SelfAttentionCall(AttentionCall):
 
         def for_kernel(pool: jax.Array, projected: Any, cos: Any, sin: Any, slots: Any, *rest: Any) -> tuple[Any, ...]:
             *others, table, batch = rest
-            slots, table = jnp.where(slots < 0, -1, slots - self.is_lodged * page), table - self.is_lodged
-            return pool.view(pool_dtype(self.held, backend)), projected, cos, sin, slots, *others, table, batch
+            slots, table = jnp.where(slots < 0, -1, slots - self.shares_array * page), table - self.shares_array
+            return pool.view(pool_dtype(self.cache_dtype, backend)), projected, cos, sin, slots, *others, table, batch
 
         how: dict[str, Any] = writing | attending | {"first_page": self.first_page, "backend": backend}
         kernel = functools.partial(paged_attention.self_attention, **how)

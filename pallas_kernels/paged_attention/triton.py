@@ -160,7 +160,7 @@ def _attend(
             WINDOW=window or 0,
             TWO_WAY=batch.ahead is not None,
             SCALES=scales.keys.size if scales else 0,
-            HAS_E4M3=backend.capability >= 89,
+            HAS_E4M3=backend.has_fp8,
             ROWS=size.rows,
             KEYS=size.keys,
             DECODE=not refs,

@@ -88,7 +88,9 @@ def _options(
         "RENORMALIZE": bool(renormalize),
         "GAIN": float(gain),
         "SCALED": scales is not None,
-        **{name: logits.layout[name] for name in ("TERMS", "STRIDE", "START")},
+        "TERMS": logits.count,
+        "STRIDE": logits.array.shape[1],
+        "START": logits.start,
     }
 
 

@@ -235,10 +235,10 @@ def raises(kernel, **arguments):
         pytest.param(CONV, state_forgotten, marks=slow),
         pytest.param(WRITE, write_skipped, marks=slow),
         *(
-            pytest.param(dataclasses.replace(call, is_lodged=True), pages_of_another_layer, marks=heavy)
+            pytest.param(dataclasses.replace(call, shares_array=True), pages_of_another_layer, marks=heavy)
             for call in (WRITE, DECODING)
         ),
-        pytest.param(dataclasses.replace(DELTA, is_lodged=True), states_by_slot, marks=heavy),
+        pytest.param(dataclasses.replace(DELTA, shares_array=True), states_by_slot, marks=heavy),
         pytest.param(DECODING, turned_backwards, marks=slow),
         pytest.param(DECODING, dropped_page, marks=heavy),
         pytest.param(FP8_SLIDING, scales_of_the_first_head, marks=slow),

@@ -164,14 +164,14 @@ def _check_folder(name: str, folder: Path) -> None:
 
 
 def _download(name: str, revision: str | None, download_dir: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, utils  # Slow to import, and a folder does not need it.
+    from huggingface_hub import errors, snapshot_download, utils  # Slow to import, and a folder does not need it.
 
     adopt_library("huggingface_hub")
     if not shows_bars() and not utils.are_progress_bars_disabled():
         utils.disable_progress_bars()
     cache = Path(download_dir).expanduser() if download_dir else None
     try:
-        return _snapshot(name, revision, cache, patterns)
+        return Path(snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns))
     except errors.GatedRepoError:
         cause = "it is gated. Accept its licence on the hub and set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -179,29 +179,10 @@ def _download(name: str, revision: str | None, download_dir: str | None, pattern
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "there is no such folder or hub model. Check the name; a private model needs HF_TOKEN"
     except errors.LocalEntryNotFoundError as error:
-        answer = f" (HTTP {status})" if (status := _hub_status(error)) else ""
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        answer = f" (HTTP {status})" if status else ""
         cause = f"it is not a folder, it is not in the cache, and the hub did not provide it{answer}. "
         cause += "Check the name, the network and HF_HUB_OFFLINE"
     except Exception as error:  # The hub client lets its HTTP library's own errors through.
         cause = f"the download failed: {one_line(error).rstrip('.')}"
     raise StartupError(f"Cannot get the model {name}: {cause}.")
-
-
-def _snapshot(name: str, revision: str | None, cache: Path | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
-
-    try:
-        return Path(snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns))
-    except errors.LocalEntryNotFoundError as error:
-        if _hub_status(error) != 404:
-            raise
-    # A mirror's index may name a commit that it does not hold. Its files say which one they are from.
-    commit = get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision)).commit_hash
-    folder = Path(snapshot_download(name, revision=commit, cache_dir=cache, allow_patterns=patterns))
-    # This records the commit for offline starts. Done sooner, it would leave one file that passes for a snapshot.
-    hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)
-    return folder
-
-
-def _hub_status(error: Exception) -> int | None:
-    return getattr(getattr(error.__cause__, "response", None), "status_code", None)

@@ -16,7 +16,7 @@ from jaxserve.lora.peft import find_adapter
 from jaxserve.weights.hub import find_checkpoint
 from tests.support.file_server import serving
 
-NAME, HELD, OTHER = "someone/model", "a" * 40, "b" * 40
+NAME, HELD = "someone/model", "a" * 40
 FILES = {"config.json": b"{}", "generation_config.json": b'{"eos_token_id": 7}', "model.safetensors": b"weights"}
 
 
@@ -26,12 +26,12 @@ def etag(name):
 
 @pytest.fixture
 def mirror(monkeypatch):
-    def start(indexed, listing_status=200):
+    def start(listing_status=200):
         def answer(handler):
             path = handler.path.split("?")[0]
             name = path.rpartition("/")[2]
             if path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/main"):
-                handler.reply(json.dumps({"id": NAME, "sha": indexed}).encode())
+                handler.reply(json.dumps({"id": NAME, "sha": HELD}).encode())
             elif path == f"/api/models/{NAME}/tree/{HELD}" and listing_status != 200:
                 handler.reply(status=listing_status)
             elif path == f"/api/models/{NAME}/tree/{HELD}":
@@ -52,9 +52,8 @@ def mirror(monkeypatch):
         yield start
 
 
-@pytest.mark.parametrize("indexed", [HELD, OTHER], ids=["sound", "its index names a commit that it lacks"])
-def test_a_mirror_gives_one_commit_whole_and_it_then_opens_offline(mirror, indexed, tmp_path, monkeypatch):
-    mirror(indexed)
+def test_a_mirror_gives_one_commit_whole_and_it_then_opens_offline(mirror, tmp_path, monkeypatch):
+    mirror()
     checkpoint = find_checkpoint(NAME, download_dir=str(tmp_path))
     assert sorted(path.name for path in checkpoint.folder.iterdir()) == ["config.json", "generation_config.json"]
     checkpoint.fetch(["model.safetensors"])
@@ -68,7 +67,7 @@ def test_a_mirror_gives_one_commit_whole_and_it_then_opens_offline(mirror, index
 def test_an_adapter_comes_from_the_hub_though_it_has_none_of_a_models_files(mirror, tmp_path, monkeypatch):
     files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"factors"}
     monkeypatch.setitem(globals(), "FILES", files)
-    mirror(HELD)
+    mirror()
     folder = find_adapter(NAME, str(tmp_path))
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == files
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -77,7 +76,7 @@ def test_an_adapter_comes_from_the_hub_though_it_has_none_of_a_models_files(mirr
 
 @pytest.mark.parametrize("status", [403, 404])
 def test_a_mirror_that_lists_nothing_is_reported_with_its_status(mirror, status, tmp_path):
-    mirror(HELD, status)
+    mirror(status)
     with pytest.raises(StartupError, match=f"Cannot get the model {NAME}: .*HTTP {status}"):
         find_checkpoint(NAME, download_dir=str(tmp_path))
 

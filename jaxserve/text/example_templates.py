@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from jaxserve.errors import StartupError
-from jaxserve.weights.damage import is_jinja
+from jaxserve.text.damage import is_jinja
 
 logger = logging.getLogger(__name__)
 

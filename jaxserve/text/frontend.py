@@ -12,6 +12,7 @@ from jaxserve.config.pooling import read_pooling
 from jaxserve.engine.logits_params import NEUTRAL
 from jaxserve.engine.request import Image, Limits, Request, Sampling
 from jaxserve.errors import RequestError
+from jaxserve.text.damage import naming_template_files
 from jaxserve.text.defaults import Defaults
 from jaxserve.text.example_templates import without_example
 from jaxserve.text.grammar.guide import Vocabulary
@@ -23,7 +24,6 @@ from jaxserve.text.prompts import Prompt, PromptBuilder
 from jaxserve.text.reply import Reply
 from jaxserve.text.salts import salted
 from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.weights.damage import naming_template_files
 from jaxserve.weights.hub import Checkpoint
 
 logger = logging.getLogger(__name__)

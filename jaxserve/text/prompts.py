@@ -9,11 +9,11 @@ from pathlib import Path
 from jaxserve.config import EngineConfig
 from jaxserve.engine.request import Adapter
 from jaxserve.errors import RequestError, StartupError
+from jaxserve.text.damage import is_jinja
 from jaxserve.text.messages import ImageSource
 from jaxserve.text.parsing.formats import CALL_FORMATS, ThoughtFormat
 from jaxserve.text.template import Chat, ChatTemplate
 from jaxserve.text.tokenizer import MARK, Tokenizer
-from jaxserve.weights.damage import is_jinja
 from jaxserve.weights.hub import read_text
 
 logger = logging.getLogger(__name__)

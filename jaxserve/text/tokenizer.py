@@ -15,7 +15,7 @@ import tokenizers
 
 from jaxserve.errors import RequestError, StartupError
 from jaxserve.logs import adopt_library
-from jaxserve.weights.damage import tokenizer_error
+from jaxserve.text.damage import tokenizer_error
 from jaxserve.weights.hub import Checkpoint, check_not_pointer, small_files
 
 # Byte-level BPE writes the printable bytes as themselves, and the others as the code points from 256 on.

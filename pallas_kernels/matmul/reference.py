@@ -75,30 +75,3 @@ def linear(
     y = gated(product(x, matrix), finish) if finish in ACTIVATIONS else product(x, matrix)
     beside = [] if side is None else [product(x if side_x is None else side_x, side)]
     return [y if finish == "sums" else y.astype(x.dtype), *beside]
-
-
-def fused_moe(
-    x: Array,
-    experts: Array,
-    weights: Array,
-    gate_up: Matrix,
-    down: Matrix,
-    *,
-    activation: Activation,
-    added: Added | None = None,
-) -> Array:
-    """Every expert runs on every token, in float32, and each token keeps the results that it chose."""
-
-    def add(expert: Array, out: Array) -> Array:
-        first, second = jax.tree.map(lambda array: array[expert], (gate_up, down))
-        y, chosen = matmul(x, first), experts == expert
-
-        def own(by_pair: Array) -> Array:
-            return jnp.where(chosen[:, :, None], by_pair.reshape(*chosen.shape, -1), 0).sum(1, dtype=jnp.float32)
-
-        hidden = gated(y + own(added.gate_up) if added else y, activation)
-        result = matmul(hidden, second) + (own(added.down(hidden.repeat(chosen.shape[1], axis=0))) if added else 0)
-        weight = jnp.where(chosen, weights, 0).sum(1, keepdims=True)
-        return out + jnp.where(chosen.any(1, keepdims=True), weight * result, 0)
-
-    return jax.lax.fori_loop(0, down.shape[0], add, jnp.zeros(x.shape, jnp.float32))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -33,8 +34,28 @@ def run(backend, inputs, options):
     return jax.tree.map(np.asarray, mix(*inputs, **options, backend=backend)).total()
 
 
+def every_expert(x, experts, weights, gate_up, down, *, activation, added=None):
+    """Every expert runs on every token, in float32, and each token keeps the results that it chose."""
+
+    def add(expert, out):
+        first, second = jax.tree.map(lambda array: array[expert], (gate_up, down))
+        y, chosen = reference.matmul(x, first), experts == expert
+
+        def own(by_pair):
+            return jnp.where(chosen[:, :, None], by_pair.reshape(*chosen.shape, -1), 0).sum(1, dtype=jnp.float32)
+
+        hidden = reference.gated(y + own(added.gate_up) if added else y, activation)
+        result = reference.matmul(hidden, second) + (
+            own(added.down(hidden.repeat(chosen.shape[1], axis=0))) if added else 0
+        )
+        weight = jnp.where(chosen, weights, 0).sum(1, keepdims=True)
+        return out + jnp.where(chosen.any(1, keepdims=True), weight * result, 0)
+
+    return jax.lax.fori_loop(0, down.shape[0], add, jnp.zeros(x.shape, jnp.float32))
+
+
 def run_reference(inputs, options):
-    return np.asarray(jax.jit(functools.partial(reference.fused_moe, activation=options["activation"]))(*inputs[:-1]))
+    return np.asarray(jax.jit(functools.partial(every_expert, activation=options["activation"]))(*inputs[:-1]))
 
 
 def solved(name, backend=XLA):

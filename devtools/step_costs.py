@@ -172,7 +172,7 @@ class Costs:
 
     @functools.cached_property
     def _cache_shapes(self):
-        """With those in which guests see their hosts' arrays."""
+        """With those of the views of shared arrays."""
         instructions = self.compiled.instructions
         pools = {each.results[0] for each in instructions if ".pools" in each.argument}
         sizes, views = {pool.nbytes for pool in pools}, (each for each in instructions if each.opcode == "bitcast")

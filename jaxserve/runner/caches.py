@@ -11,7 +11,7 @@ from jaxserve.engine.plan import Capacity
 from jaxserve.layers.cache import Cache, Pages, StateCache, States
 from jaxserve.models.base import CausalLM
 from jaxserve.runner.placement import Placeholders
-from jaxserve.runner.sharing import Guest, Sharing, viewed
+from jaxserve.runner.sharing import CacheView, Sharing, viewed
 from pallas_kernels.backend import Backend
 from pallas_kernels.pool import pool_dtype
 
@@ -21,13 +21,13 @@ class SlotTables(NamedTuple):
     lengths: jax.Array  # [R] tokens in the cache
     embeddings: jax.Array | None  # [rows, D] of images, in float32
     settled: jax.Array | None  # [R] tokens in the recurrent state. Any more in the cache are accepted drafts.
-    homes: tuple[jax.Array, ...]  # as in `States`, for each `Guest.part`
+    homes: tuple[jax.Array, ...]  # as in `States`, for each `CacheView.part`
 
 
 class CacheState(NamedTuple):
     """Donated to every forward pass, and updated in place."""
 
-    pools: list[Any]  # for each of the model's caches: its pages, its states with the snapshots last, or a `Guest`
+    pools: list[Any]  # for each of the model's caches: its pages, its states with the snapshots last, or a `CacheView`
     tables: SlotTables
 
     @classmethod
@@ -40,14 +40,14 @@ class CacheState(NamedTuple):
         def pool(at: int, cache: Cache) -> Any:
             if not isinstance(cache, StateCache):
                 if sharing and cache.window:
-                    return sharing.guest(at, None)
+                    return sharing.view(at, None)
                 dtype = pool_dtype(jnp.dtype(cache.dtype), backend)
                 return shapes.array(*cache.dims(num_pages[cache.window], capacity.page_size), dtype=dtype)
             places = slots + (capacity.snapshots or 0)
             held = tuple(shapes.array(slots, capacity.drafts, *dims, dtype=jnp.float32) for dims in cache.held)
             arrays = tuple(shapes.array(places, *dims, dtype=jnp.float32) for dims in cache.entries)
             states = States(arrays[: -1 if sharing else None], held if capacity.drafts else ())
-            return sharing.guest(at, states) if sharing else states
+            return sharing.view(at, states) if sharing else states
 
         images = shapes.array(capacity.images.rows, model.hidden_size, dtype=jnp.float32) if capacity.images else None
         holds_drafts = capacity.drafts and any(isinstance(cache, StateCache) for cache in model.caches)
@@ -58,24 +58,24 @@ class CacheState(NamedTuple):
 
     def read(self, at: int) -> Any:
         """One of the model's caches, as its layer takes it."""
-        if not isinstance(guest := self.pools[at], Guest):
-            return guest
-        host = self.pools[guest.host]
-        if guest.rest is None:
-            return Pages(viewed(host, guest.entry, host.dtype), jnp.asarray(np.array([guest.part], np.int32)))
-        arrays = *guest.rest.arrays, viewed(host, guest.entry, np.dtype(np.float32))
-        return States(arrays, guest.rest.held, self.tables.homes[guest.part])
+        if not isinstance(view := self.pools[at], CacheView):
+            return view
+        base = self.pools[view.base]
+        if view.rest is None:
+            return Pages(viewed(base, view.entry, base.dtype), jnp.asarray(np.array([view.part], np.int32)))
+        arrays = *view.rest.arrays, viewed(base, view.entry, np.dtype(np.float32))
+        return States(arrays, view.rest.held, self.tables.homes[view.part])
 
     def write(self, at: int, value: Any) -> "CacheState":
         """Takes back what `read` gave, once a layer has changed it."""
         pools = list(self.pools)
-        if isinstance(guest := pools[at], Guest):
-            if guest.rest is None:
-                array, value = value.pool, guest
+        if isinstance(view := pools[at], CacheView):
+            if view.rest is None:
+                array, value = value.pool, view
             else:
                 *rest, array = value.arrays
-                value = dataclasses.replace(guest, rest=States(tuple(rest), value.held))
-            pools[guest.host] = viewed(array, pools[guest.host].shape[1:], pools[guest.host].dtype)
+                value = dataclasses.replace(view, rest=States(tuple(rest), value.held))
+            pools[view.base] = viewed(array, pools[view.base].shape[1:], pools[view.base].dtype)
         pools[at] = value
         return self._replace(pools=pools)
 
@@ -86,7 +86,7 @@ class CacheState(NamedTuple):
     def write_own(self, pools: list[Any]) -> "CacheState":
         """Takes back what `read_all` gave."""
         pairs = zip(self.pools, pools, strict=True)
-        return self._replace(pools=[old if isinstance(old, Guest) else new for old, new in pairs])
+        return self._replace(pools=[old if isinstance(old, CacheView) else new for old, new in pairs])
 
 
 def set_page_tables(tables: SlotTables, slot: jax.Array, rows: jax.Array) -> tuple[SlotTables, None]:
@@ -111,9 +111,9 @@ def copy_state(cache: CacheState, source: jax.Array, target: jax.Array, stride: 
     for at, pool in enumerate(cache.pools):
         if isinstance(states := cache.read(at), States):
             *rest, last = states.arrays
-            if not isinstance(pool, Guest):
+            if not isinstance(pool, CacheView):
                 last = copied(last)
-            elif pool.part == 0:  # for all of its host's guests
+            elif pool.part == 0:  # for all of its base's views
                 last = copied(last, 1, stride)
             cache = cache.write(at, states._replace(arrays=(*map(copied, rest), last)))
     return cache, None

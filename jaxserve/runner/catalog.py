@@ -27,8 +27,8 @@ from jaxserve.runner.shapes import (
     SCORING_ROWS,
     Narrow,
     SamplingSize,
+    SizeChooser,
     StepSize,
-    StepSizes,
     ladders,
     row_capacity,
     tokens_in,
@@ -52,7 +52,9 @@ class Catalog:
         self._options, self._is_native = device.cpu_options(model.dtype), device.is_native
         tokens, self.row_ladder = ladders(capacity, model, device)
         always_proposes = not drafter or drafter.is_free
-        self.sizes = StepSizes(capacity, tokens, joins_programs=device.joins_programs, always_proposes=always_proposes)
+        self.sizes = SizeChooser(
+            capacity, tokens, joins_programs=device.joins_programs, always_proposes=always_proposes
+        )
         self.token_ladder = self.sizes.tokens
         static = StaticArgs(capacity, device.backend, model.split)
         self._capacity, self.vocab_size = capacity, model.vocab_size

@@ -20,7 +20,7 @@ from jaxserve.runner.device import Device
 from jaxserve.runner.placement import Placeholders, small_zeros
 from jaxserve.runner.program import Program
 from jaxserve.runner.shapes import Decoding, StepSize
-from jaxserve.runner.sharing import Guest
+from jaxserve.runner.sharing import CacheView
 from jaxserve.runner.upload import UploadLayout
 
 Weights = list[jax.Array]  # The model's leaves. Walking the module on every call would cost more than a step.
@@ -88,8 +88,8 @@ class ForwardPass:
         for *modules, at in zip(model.model.layers, model.model.norms[1:], model.cache_of_layer, strict=True):
             leaves, layer_structure = jax.tree.flatten(modules)
             placeholders = tuple(each for module in modules for each in shapes.weights(module))
-            if isinstance(pool := cache.pools[at], Guest):  # Where it lodges is a value, so one trace serves its kind.
-                pool = dataclasses.replace(pool, host=0, part=0)
+            if isinstance(pool := cache.pools[at], CacheView):  # Its place is a value, so one trace serves its kind.
+                pool = dataclasses.replace(pool, base=0, part=0)
             program = program_of_kind(layer_structure, placeholders, pool)
             self._layers.append((program, [place[id(leaf)] for leaf in leaves], at))
 

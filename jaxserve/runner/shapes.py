@@ -79,7 +79,7 @@ def ladders(capacity: Capacity, model: CausalLM, device: Device) -> tuple[Ladder
     )
 
 
-class StepSizes:
+class SizeChooser:
     """The sizes that the model is compiled at, and the one that a plan takes."""
 
     def __init__(self, capacity: Capacity, tokens: Ladder, *, joins_programs: bool, always_proposes: bool) -> None:

@@ -1,8 +1,8 @@
 """How sliding-window pages or recurrent states lie in the full-attention layers' arrays, in place of pages.
 
-Each of those arrays is host to a few layers of the other kind, its guests. A block is a run of the host's pages, or an
-entry for each guest. A guest sees the whole array in its own shape and type, which costs nothing on a GPU. On CPU it
-would be a copy, so there each kind has arrays of its own.
+Each of those arrays is the base of a few views, one for each layer of the other kind in it. A block is a run of the
+base's pages, or an entry for each view. A view is the whole array in its layer's shape and type, which costs nothing on
+a GPU. On CPU it would be a copy, so there each kind has arrays of its own.
 """
 
 import dataclasses
@@ -19,19 +19,19 @@ from jaxserve.models.base import CausalLM
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Guest:
+class CacheView:
     """Stands for a layer's cache. Block b has its entry at `b * stride + part`."""
 
-    rest: States | None  # A recurrent layer lodges only its last array, and keeps these by slot.
-    host: int = dataclasses.field(metadata={"static": True})
+    rest: States | None  # Only a recurrent layer's last array is a view. It keeps these by slot.
+    base: int = dataclasses.field(metadata={"static": True})
     part: int = dataclasses.field(metadata={"static": True})
     entry: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # its shape on one device
 
 
 class Sharing(NamedTuple):
-    hosts: list[int]  # indices into the model's caches, as are `guests`
-    guests: list[int]
-    entry: tuple[int, ...]  # as in `Guest`
+    bases: list[int]  # indices into the model's caches, as are `views`
+    views: list[int]
+    entry: tuple[int, ...]  # as in `CacheView`
     pages_per_block: int
     stride: int  # entries in a block
     state_bytes: int  # of a recurrent state, that lie in its block
@@ -41,22 +41,22 @@ class Sharing(NamedTuple):
         """None unless the model's layers are of two kinds, of which full attention is not the commoner."""
         caches, own = model.caches, set(model.cache_of_layer)
         full = [at for at, cache in enumerate(caches) if isinstance(cache, PagedCache) and not cache.window]
-        hosts, guests = [at for at in full if at in own], [at for at in range(len(caches)) if at not in full]
-        are_alike = all(len({caches[at] for at in kind}) == 1 for kind in (hosts, guests))
-        if not (are_alike and own.issuperset(guests) and len(guests) >= len(hosts)):
+        bases, views = [at for at in full if at in own], [at for at in range(len(caches)) if at not in full]
+        are_alike = all(len({caches[at] for at in kind}) == 1 for kind in (bases, views))
+        if not (are_alike and own.issuperset(views) and len(views) >= len(bases)):
             return None
-        (_, page), (entry, size) = (_entry(model, caches[kind[0]], page_size) for kind in (hosts, guests))
-        both, needed = math.lcm(page, size), -(-len(guests) // len(hosts)) * size
-        block, is_state = needed + -needed % both, isinstance(caches[guests[0]], StateCache)
-        return cls(hosts, guests, entry, block // page, block // size, len(guests) * size * is_state)
+        (_, page), (entry, size) = (_entry(model, caches[kind[0]], page_size) for kind in (bases, views))
+        both, needed = math.lcm(page, size), -(-len(views) // len(bases)) * size
+        block, is_state = needed + -needed % both, isinstance(caches[views[0]], StateCache)
+        return cls(bases, views, entry, block // page, block // size, len(views) * size * is_state)
 
     @property
     def parts(self) -> int:
-        return -(-len(self.guests) // len(self.hosts))
+        return -(-len(self.views) // len(self.bases))
 
-    def guest(self, at: int, rest: States | None) -> Guest:
-        host, part = divmod(self.guests.index(at), self.parts)
-        return Guest(rest, self.hosts[host], part, self.entry)
+    def view(self, at: int, rest: States | None) -> CacheView:
+        base, part = divmod(self.views.index(at), self.parts)
+        return CacheView(rest, self.bases[base], part, self.entry)
 
 
 def _entry(model: CausalLM, cache: Cache, page_size: int) -> tuple[tuple[int, ...], int]:

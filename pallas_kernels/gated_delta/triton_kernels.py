@@ -65,8 +65,8 @@ def delta_decode_kernel(
         if DRAFTS:
             settled, accepted = end - tl.load(draft_counts + sequence), tl.load(accepted_counts + sequence)
         if (start < end) & (end - start <= DECODE_TOKENS):
-            lodging = tl.load(homes + slot).to(tl.int64) if HAS_HOMES else slot
-            home, owned, memory = _load_state(state, lodging, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
+            stored_at = tl.load(homes + slot).to(tl.int64) if HAS_HOMES else slot
+            home, owned, memory = _load_state(state, stored_at, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
             own = held + (slot * (DRAFTS * HEADS) + head) * HELD
             if DRAFTS:
                 for draft in tl.range(accepted, disable_licm=True):
@@ -209,8 +209,8 @@ def delta_scan_kernel(
         span, i = spans + index * 4, tl.arange(0, CHUNK)
         d, column = tl.arange(0, PADDED_KEY_DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         slot, resumed = tl.load(span + 3).to(tl.int64), tl.load(span + 2) > 0
-        lodging = tl.load(homes + slot).to(tl.int64) if HAS_HOMES else slot
-        home, owned, memory = _load_state(state, lodging, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
+        stored_at = tl.load(homes + slot).to(tl.int64) if HAS_HOMES else slot
+        home, owned, memory = _load_state(state, stored_at, resumed, head, d, column, HEADS, KEY_DIM, VALUE_DIM)
         values, scale = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM, scales + head * 4
         end = tl.load(span + 1)
         # With stages named here, Triton also fetches ahead the loads that feed no product.

@@ -23,7 +23,7 @@ from jaxserve.models import build_model
 from jaxserve.runner.program import inlined
 from jaxserve.runner.sampling import Masks, Stages
 from jaxserve.runner.shapes import Decoding
-from jaxserve.runner.sharing import Guest
+from jaxserve.runner.sharing import CacheView
 from jaxserve.startup.memory import state_bytes_per_slot, workspace_bytes
 from jaxserve.startup.resolve import describe_model
 from jaxserve.weights.loading import weight_bytes
@@ -182,7 +182,7 @@ def test_gemma_on_four_a100s_has_two_all_reduces_a_layer_and_a_quarter_of_the_we
     weights = memory.argument_size_in_bytes - memory.alias_size_in_bytes
     assert weights == pytest.approx(weight_bytes(build_model(part)) / 4, rel=0.01)
     pools = {pool.sharding.shard_shape(pool.shape) for pool in jax.tree.leaves(programs.forward.cache.pools)}
-    guests = {pool.entry[1] for pool in programs.forward.cache.pools if isinstance(pool, Guest)}
+    guests = {pool.entry[1] for pool in programs.forward.cache.pools if isinstance(pool, CacheView)}
     assert (guests, {shape[2] for shape in pools}) == ({4}, {1})  # of 16 and 4 KV heads
     for shape in pools:
         assert {"parameter"} < makers(step.as_text(), ",".join(map(str, shape))) <= PASS_THROUGH

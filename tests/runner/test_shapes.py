@@ -5,14 +5,14 @@ import pytest
 
 from devtools.traffic import chat_lengths, may_prefill, padding, record
 from jaxserve.engine.plan import Capacity, PoolLayout
-from jaxserve.runner.shapes import MOST_JOINED_ROWS, Ladder, StepSizes, gpu_rungs, tokens_in
+from jaxserve.runner.shapes import MOST_JOINED_ROWS, Ladder, SizeChooser, gpu_rungs, tokens_in
 
 RUNGS = gpu_rungs(8192)
 
 
 def recorded(streams, requests, lengths, drafts=0, rungs=RUNGS):
     capacity = Capacity(8192, 256, 8192, 16, (PoolLayout(1 << 14),), True, drafts=drafts, rungs=rungs)
-    sizes = StepSizes(capacity, Ladder(RUNGS), joins_programs=True, always_proposes=not drafts)
+    sizes = SizeChooser(capacity, Ladder(RUNGS), joins_programs=True, always_proposes=not drafts)
     steps = record(capacity, sizes, streams, requests, lengths)
     compiled = {*sizes.forward, *(size for by_requests in sizes.joined.values() for size in by_requests)}
     assert all(step.size in compiled and step.counts.sum() <= tokens_in(step.size) for step in steps)

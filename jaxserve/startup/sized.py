@@ -36,6 +36,13 @@ from pallas_kernels.runtime import native
 
 logger = logging.getLogger(__name__)
 
+# What hosts must agree on, beyond what shows in the capacity and the kernels.
+_SHARED_OPTIONS = (
+    *("dtype", "quantization", "kv_cache_dtype", "enable_expert_parallel", "mm_encoder_tp_mode"),
+    *("runner", "convert", "task", "speculative_config", "max_logprobs", "logprobs_mode"),
+    *("max_lora_rank", "lora_target_modules", "enforce_eager", "check_kernels"),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class SizedModel:
@@ -118,21 +125,9 @@ def _identity(
         names = sorted(name for name, (shape, stored) in files.layout.items() if shape and stored[0] in "BF")
         for name in names[:: len(names) // 64 + 1]:
             weights.update(files.read(name, (slice(0, 1),)).tobytes())
-    options = (
-        "dtype",
-        "kv_cache_dtype",
-        "enable_expert_parallel",
-        "mm_encoder_tp_mode",
-        "speculative_config",
-        "max_logprobs",
-        "max_lora_rank",
-        "lora_target_modules",
-        "enforce_eager",
-        "check_kernels",
-    )
     return {
         "the versions of jaxserve and JAX": (__version__, jax.__version__),
-        **{"--" + name.replace("_", "-"): getattr(config, name) for name in options},
+        **{"--" + name.replace("_", "-"): getattr(config, name) for name in _SHARED_OPTIONS},
         "config.json": hashlib.sha256(json.dumps(model_config, sort_keys=True).encode()).hexdigest()[:12],
         "the weights": weights.hexdigest()[:12],
         "the kernels": device.backend,

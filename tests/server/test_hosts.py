@@ -18,7 +18,12 @@ from devtools import null_driver
 from devtools.seeded.adapters import make_adapter
 from devtools.server import JAXSERVE, SMALL, as_flags, running_server, wait_until
 from jaxserve import LLM, StartupError
+from jaxserve.config import EngineConfig
+from jaxserve.engine.plan import Capacity
+from jaxserve.runner.device import Device
 from jaxserve.runner.hosts import listening_address
+from jaxserve.startup.sized import _identity
+from pallas_kernels.backend import Backend
 from tests.support.adapters import adapter_cases
 from tests.support.expected import TOLERANCE, golden_cases
 from tests.support.images import check_chat_route, image_cases
@@ -192,6 +197,13 @@ def test_hosts_with_different_models_refuse_to_start(seeded, edited, tmp_path):
         assert (leader.returncode, follower.wait(60)) == (1, 1)
     for log in (leader.stderr, (tmp_path / "log").read_text()):
         assert "The hosts disagree on config.json" in log
+
+
+@pytest.mark.parametrize("option", [{"quantization": "fp8"}, {"convert": "embed"}], ids=str)
+def test_hosts_compare_an_option_that_changes_the_model_and_not_its_sizes(option):
+    device, capacity = Device("cpu", False, 0, Backend("xla")), Capacity(64, 1, 16, 16, ())
+    plain, other = (_identity(EngineConfig(**each), {}, None, device, capacity) for each in ({}, option))
+    assert [name for name in plain if plain[name] != other[name]] == [f"--{name}" for name in option]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ class Guard:
     async def _handle(self, route: Route, request: Request, body: bytearray) -> Response:
         raw = bytes(body)
         body.clear()
-        handler = functools.partial(route.handler, self._service, request, raw)
+        handler = functools.partial(route.handle, self._service, request, raw)
         return await self._service.handlers.run(handler, is_large=len(raw) > LARGE_BODY_BYTES)
 
     def _tenant(self, request: Request) -> tuple[bool, ...]:

@@ -101,10 +101,13 @@ class Service:
         if not model or model in self.config.model_names:
             return None
         if model not in (adapters := self.adapters.by_name):
-            names = ", ".join([*self.config.model_names, *adapters])
-            message = f"The model `{model}` does not exist. This server has: {names}."
-            raise NotFoundError(message, "model").logged_as("No such model.")
+            raise self.no_such_model(model)
         return adapters[model].handle
+
+    def no_such_model(self, model: str) -> NotFoundError:
+        names = ", ".join([*self.config.model_names, *self.adapters.by_name])
+        message = f"The model `{model}` does not exist. This server has: {names}."
+        return NotFoundError(message, "model").logged_as("No such model.")
 
     def check_model(self, name: str | None) -> None:
         """For a route that applies no adapter."""

@@ -1,11 +1,9 @@
 """The routes of `--allow-runtime-lora-updating`, in vLLM's form."""
 
-from collections.abc import Awaitable, Callable
-
+import anyio.from_thread
 import pydantic
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.types import Receive, Scope, Send
 
 from jaxserve.server.api.body import ANY, Body
 from jaxserve.server.api.route import Route
@@ -24,39 +22,19 @@ class UnloadAdapterBody(Body):
     lora_name: str
 
 
-class _Done(Response):
-    """Does the work on the event loop, and then says so."""
-
-    def __init__(self, work: Callable[[], Awaitable[str]]) -> None:
-        self._work = work
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await PlainTextResponse(f"Success: LoRA adapter {await self._work()} successfully.")(scope, receive, send)
-
-
-def _load(service: Service, request: Request, raw: bytes) -> Response:
+def _load(service: Service, request: Request, body: LoadAdapterBody) -> Response:
     """Reads a PEFT adapter, and serves it under a name."""
-    body = LoadAdapterBody.parse(raw)
     service.check_model(body.model)
     adapter = service.adapters.read(body.lora_name, body.lora_path, replaces=body.load_inplace)
-
-    async def add() -> str:
-        await service.adapters.add(adapter, body.lora_path, replaces=body.load_inplace)
-        return f"'{body.lora_name}' added"
-
-    return _Done(add)
+    anyio.from_thread.run(lambda: service.adapters.add(adapter, body.lora_path, replaces=body.load_inplace))
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
-def _unload(service: Service, request: Request, raw: bytes) -> Response:
+def _unload(service: Service, request: Request, body: UnloadAdapterBody) -> Response:
     """Takes an adapter's name away. Requests that have begun with it finish."""
-    body = UnloadAdapterBody.parse(raw)
     service.check_model(body.model)
-
-    async def remove() -> str:
-        service.adapters.remove(body.lora_name)
-        return f"'{body.lora_name}' removed"
-
-    return _Done(remove)
+    anyio.from_thread.run_sync(service.adapters.remove, body.lora_name)
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
 ROUTES = [

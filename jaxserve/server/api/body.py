@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import pydantic
 import pydantic_core
@@ -32,6 +32,16 @@ _METADATA = dict.fromkeys(
     ),
     ANY,
 )
+_TokenIds = Annotated[list[int], pydantic.Field(fail_fast=True)]
+RawPrompts = Annotated[
+    str | _TokenIds | Annotated[list[str | _TokenIds], pydantic.Field(fail_fast=True)],
+    pydantic.Field(description="a string, a list of token ids, or a list of either"),
+]
+
+
+def as_batch(prompts: Any) -> list[str | list[int]]:
+    """`RawPrompts` as a list of prompts."""
+    return prompts if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int) else [prompts]
 
 
 class Strict(pydantic.BaseModel):
@@ -95,6 +105,19 @@ class Body(Strict):
             raise RequestError(message, param).logged_as(f"Not one of {expected}.")
         raise RequestError(f"{path}: {problem['msg']}.", param).logged_as(f"Invalid ({problem['type']}).")
 
+    def own_name(self, param: str) -> str | None:
+        """What this body calls a field of a `GenerationRequest`, if it has another name for it."""
+        return None
+
+    @contextlib.contextmanager
+    def naming_own_fields(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            if error.param and (name := self.own_name(error.param)):
+                error.args, error.param = (str(error).replace(error.param, name),), name.split()[0]
+            raise
+
 
 def with_sampling_fields(base: type[Body], names: Iterable[str]) -> Any:
     """Those of `SamplingParams`. It checks them itself, so that HTTP and the library refuse the same things."""
@@ -114,19 +137,6 @@ class GenerationBody(_SamplingFields):
     stream: bool = False
     cache_salt: str | None = None
     priority: int = 0
-
-    def own_name(self, param: str) -> str | None:
-        """What this body calls a field of a `GenerationRequest`, if it has another name for it."""
-        return None
-
-    @contextlib.contextmanager
-    def naming_own_fields(self) -> Iterator[None]:
-        try:
-            yield
-        except RequestError as error:
-            if error.param and (name := self.own_name(error.param)):
-                error.args, error.param = (str(error).replace(error.param, name),), name.split()[0]
-            raise
 
     def _params(self, max_tokens: int | None, **others: Any) -> SamplingParams:
         given: dict[str, Any] = {field.name: vars(self).get(field.name) for field in dataclasses.fields(SamplingParams)}

@@ -65,12 +65,10 @@ class ChatBody(OpenAIBody, ConversationFields):
         return self._request([self.to_chat()], params, add_special_tokens=bool(self.add_special_tokens))
 
 
-def _chat(service: Service, request: Request, raw: bytes) -> Response:
+def _chat(service: Service, request: Request, body: ChatBody) -> Response:
     """OpenAI's chat completions."""
-    body = ChatBody.parse(raw)
     service.frontend.check_logprobs(body.top_logprobs, "top_logprobs")
-    with body.naming_own_fields():
-        return ChatWriter(service, body).respond(request.headers)
+    return ChatWriter(service, body).respond(request.headers)
 
 
 ROUTES = [Route("POST", "/v1/chat/completions", _chat, ChatBody)]

@@ -2,14 +2,13 @@
 
 import codecs
 import dataclasses
-from typing import Annotated, Any
 
-import pydantic
 from starlette.requests import Request
 from starlette.responses import Response
 
 from jaxserve.engine.request import TokenScore
 from jaxserve.errors import RequestError
+from jaxserve.server.api.body import RawPrompts, as_batch
 from jaxserve.server.api.route import Route
 from jaxserve.server.api.shared.choices import LOWEST_LOGPROB, ChoicesWriter
 from jaxserve.server.api.shared.openai_body import OpenAIBody
@@ -18,13 +17,9 @@ from jaxserve.server.service import Service
 from jaxserve.server.streaming import Json
 from jaxserve.text.reply import Delta, Reply
 
-TokenIds = Annotated[list[int], pydantic.Field(fail_fast=True)]
-
 
 class CompletionBody(OpenAIBody):
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], pydantic.Field(fail_fast=True)] = pydantic.Field(
-        description="a string, a list of token ids, or a list of either"
-    )
+    prompt: RawPrompts
     logprobs: int | None = None
     add_special_tokens: bool = True
 
@@ -36,18 +31,15 @@ class CompletionBody(OpenAIBody):
         if self.echo and self.logprobs is not None:
             scored = max(self.logprobs, scored or 0)
         params = self._params(None if score_only else self.token_limit, prompt_logprobs=scored)
-        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        prompts: Any = self.prompt if is_batch else [self.prompt]
+        prompts = as_batch(self.prompt)
         return self._request(prompts, params, add_special_tokens=self.add_special_tokens, score_only=score_only)
 
 
-def _complete(service: Service, request: Request, raw: bytes) -> Response:
+def _complete(service: Service, request: Request, body: CompletionBody) -> Response:
     """OpenAI's completions, with no template."""
-    body = CompletionBody.parse(raw)
     service.frontend.check_logprobs(body.logprobs, "logprobs")
     service.frontend.check_logprobs(body.prompt_logprobs, "prompt_logprobs")
-    with body.naming_own_fields():
-        return CompletionWriter(service, body).respond(request.headers)
+    return CompletionWriter(service, body).respond(request.headers)
 
 
 ROUTES = [Route("POST", "/v1/completions", _complete, CompletionBody)]

@@ -4,7 +4,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from jaxserve.server.api.route import Route
-from jaxserve.server.errors import NotFoundError
 from jaxserve.server.service import Service
 from jaxserve.server.streaming import Json
 
@@ -34,8 +33,7 @@ def _retrieve(service: Service, request: Request, raw: bytes) -> Response:
     """One entry of /v1/models."""
     cards, name = {card["id"]: card for card in _cards(service)}, request.path_params["model"]
     if name not in cards:
-        message = f"The model `{name}` does not exist. This server has: {', '.join(cards)}."
-        raise NotFoundError(message, "model").logged_as("No such model.")
+        raise service.no_such_model(name)
     return JSONResponse(cards[name])
 
 

@@ -70,11 +70,9 @@ def _page(document: Json) -> Iterator[str]:
     yield '<p>The same as data: <a href="openapi.json">openapi.json</a></p><h2>Routes</h2><table>'
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
-            body = (
-                operation["requestBody"]["content"]["application/json"]["schema"] if "requestBody" in operation else 0
-            )
-            cells = method.upper(), path, html.escape(operation["summary"]), _type_of(body) if body else ""
-            yield _row(cells)
+            body = operation.get("requestBody")
+            body_type = _type_of(body["content"]["application/json"]["schema"]) if body else ""
+            yield _row((method.upper(), path, html.escape(operation["summary"]), body_type))
     yield "</table>"
     for name, schema in document["components"]["schemas"].items():
         yield f'<h2 id="{name}">{name}</h2><table>'

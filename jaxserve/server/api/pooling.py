@@ -16,8 +16,7 @@ from starlette.responses import Response
 
 from jaxserve.errors import RequestError
 from jaxserve.server import limits
-from jaxserve.server.api.body import ANY, Body
-from jaxserve.server.api.completions import TokenIds
+from jaxserve.server.api.body import ANY, Body, RawPrompts, as_batch
 from jaxserve.server.api.route import Route
 from jaxserve.server.request import GenerationRequest
 from jaxserve.server.service import Service
@@ -60,9 +59,7 @@ class EmbeddingsBody(PoolingBody):
         "messages": _NEVER,
     }
 
-    input: str | TokenIds | Annotated[list[str | TokenIds], pydantic.Field(fail_fast=True)] = pydantic.Field(
-        description="a string, a list of token ids, or a list of either"
-    )
+    input: RawPrompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     normalize: bool | None = None
@@ -108,14 +105,10 @@ class RerankBody(PairsBody):
     return_documents: bool = True
 
 
-def _embed(service: Service, request: Request, raw: bytes) -> Response:
+def _embed(service: Service, request: Request, body: EmbeddingsBody) -> Response:
     """OpenAI's embeddings."""
-    body = EmbeddingsBody.parse(raw)
     pooler, params = _pooler(service, body), body.params
-    inputs: Any = body.input
-    if isinstance(inputs, str) or not inputs or isinstance(inputs[0], int):
-        inputs = [inputs]
-    if inputs == [[]]:
+    if (inputs := as_batch(body.input)) == [[]]:
         raise RequestError("input must not be empty.", "input")
 
     def write(replies: list[Reply]) -> Json:
@@ -129,9 +122,8 @@ def _embed(service: Service, request: Request, raw: bytes) -> Response:
     return _respond(service, body, (pooler.to_embed(given, params, "input") for given in inputs), "input", write)
 
 
-def _score(service: Service, request: Request, raw: bytes) -> Response:
+def _score(service: Service, request: Request, body: ScoreBody) -> Response:
     """A score for each pair of texts: a reranker's, or the cosine of their embeddings."""
-    body = ScoreBody.parse(raw)
     pooler, params = _pooler(service, body), body.params
     queries, documents = body.side("text_1", "data_1", "queries"), body.side("text_2", "data_2", "documents", "items")
 
@@ -142,9 +134,8 @@ def _score(service: Service, request: Request, raw: bytes) -> Response:
     return _respond(service, body, pooler.to_score(queries, documents, params), "documents", write)
 
 
-def _rerank(service: Service, request: Request, raw: bytes) -> Response:
+def _rerank(service: Service, request: Request, body: RerankBody) -> Response:
     """Documents in order of their relevance to a query, as Jina's and Cohere's APIs give them."""
-    body = RerankBody.parse(raw)
     pooler, params = _pooler(service, body), body.params
     listed = [body.documents] if isinstance(body.documents, str) else body.documents
     documents = [each if isinstance(each, str) else each.text for each in listed]
@@ -176,16 +167,8 @@ def _respond(
         listed.append(ids)
         limits.check_count(tokens := tokens + len(ids), limits.TOKEN_IDS, param, "tokens")
         limits.check_count(len(listed), limits.CHOICES, param, "items")
-    replies = service.start(
-        GenerationRequest(
-            model=body.model,
-            prompts=listed,
-            params=SamplingParams(),
-            cache_salt=body.cache_salt,
-            priority=body.priority,
-            is_pooled=True,
-        )
-    )
+    request = GenerationRequest(body.model, listed, SamplingParams(), body.cache_salt, body.priority, is_pooled=True)
+    replies = service.start(request)
 
     async def finish() -> Json:
         async with contextlib.aclosing(service.run(replies, 1)) as batches:

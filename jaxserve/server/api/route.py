@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-import pydantic
 from starlette.requests import Request
 from starlette.responses import Response
 
 from jaxserve.server import errors
+from jaxserve.server.api.body import Body
 from jaxserve.server.service import Service
 
 
@@ -18,10 +18,17 @@ class Route:
 
     method: Literal["GET", "POST", "DELETE"]
     path: str
-    # Gets the body's bytes, and runs in a thread, so that tokenising a long prompt does not hold up the streams.
-    handler: Callable[[Service, Request, bytes], Response]
-    body: type[pydantic.BaseModel] | None = None
+    handler: Callable[[Service, Request, Any], Response]  # It gets an instance of `body`, or else the body's bytes.
+    body: type[Body] | None = None
     error_body: Callable[[Exception], dict[str, Any]] = errors.error_body  # The status is `errors.status_of`.
+
+    def handle(self, service: Service, request: Request, raw: bytes) -> Response:
+        """On a thread, so that tokenising a long prompt does not hold up the streams."""
+        if self.body is None:
+            return self.handler(service, request, raw)
+        body = self.body.parse(raw)
+        with body.naming_own_fields():
+            return self.handler(service, request, body)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,9 +31,9 @@ class DetokenizeBody(Body):
     tokens: Annotated[list[int], pydantic.FailFast(), pydantic.Field(max_length=limits.TOKEN_IDS)]
 
 
-def _tokenize(service: Service, request: Request, raw: bytes) -> Response:
+def _tokenize(service: Service, request: Request, body: TokenizeBody) -> Response:
     """The ids that generation would use for a prompt or a conversation."""
-    body, frontend = TokenizeBody.parse(raw), service.frontend
+    frontend = service.frontend
     service.adapter_for(body.model)
     if body.prompt is None:
         prompt = service.prompt(body.to_chat(), add_special_tokens=bool(body.add_special_tokens))
@@ -48,9 +48,9 @@ def _tokenize(service: Service, request: Request, raw: bytes) -> Response:
     return JSONResponse({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": pieces})
 
 
-def _detokenize(service: Service, request: Request, raw: bytes) -> Response:
+def _detokenize(service: Service, request: Request, body: DetokenizeBody) -> Response:
     """The text of token ids."""
-    body, frontend = DetokenizeBody.parse(raw), service.frontend
+    frontend = service.frontend
     service.adapter_for(body.model)
     return JSONResponse({"prompt": frontend.tokenizer.decode(frontend.check_ids(body.tokens, "tokens"))})
 

@@ -9,18 +9,15 @@ from jaxserve.server.api.route import Route
 from jaxserve.server.service import Service
 
 
-def _create(service: Service, request: Request, raw: bytes) -> Response:
+def _create(service: Service, request: Request, body: MessagesBody) -> Response:
     """Anthropic's Messages API."""
-    body = MessagesBody.parse(raw)
     body.max_tokens = min(body.max_tokens, service.frontend.limits.max_model_len)  # Agents ask for more than fits.
     return MessagesWriter(service, body).respond(body.to_request())
 
 
-def _count_tokens(service: Service, request: Request, raw: bytes) -> Response:
+def _count_tokens(service: Service, request: Request, body: CountTokensBody) -> Response:
     """The length of the prompt that /v1/messages would use."""
-    body = CountTokensBody.parse(raw)
-    with body.naming_own_fields():
-        return JSONResponse({"input_tokens": service.count_tokens(body.model, body.chat_to_count())})
+    return JSONResponse({"input_tokens": service.count_tokens(body.model, body.chat_to_count())})
 
 
 def _hello(service: Service, request: Request, raw: bytes) -> Response:

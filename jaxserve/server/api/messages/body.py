@@ -286,11 +286,10 @@ class MessagesBody(CountTokensBody):
         format = self.output_config.format or self.output_format
         if self.output_format and self.output_format != format:
             raise RequestError("output_format and output_config.format differ. Give one.", "output_format")
-        with self.naming_own_fields():
-            params = self._params(
-                self.max_tokens,
-                stop=self.stop_sequences,
-                thinking_token_budget=self.thinking and self.thinking.budget_tokens,
-                structured_outputs=format and StructuredOutputsParams(json=format.json_schema),
-            )
+        params = self._params(
+            self.max_tokens,
+            stop=self.stop_sequences,
+            thinking_token_budget=self.thinking and self.thinking.budget_tokens,
+            structured_outputs=format and StructuredOutputsParams(json=format.json_schema),
+        )
         return self._request([self.to_chat()], params)

@@ -12,9 +12,8 @@ from jaxserve.server.api.route import Route
 from jaxserve.server.service import Service, request_context
 
 
-def _create(service: Service, request: Request, raw: bytes) -> Response:
+def _create(service: Service, request: Request, body: ResponsesBody) -> Response:
     """OpenAI's Responses API."""
-    body = ResponsesBody.parse(raw)
     if body.store and not service.responses.budget:
         raise RequestError("store is turned off on this server by --max-stored-responses-bytes 0.", "store")
     if body.previous_response_id is not None:
@@ -23,8 +22,7 @@ def _create(service: Service, request: Request, raw: bytes) -> Response:
         body = body.after(earlier)
     if body.truncation == "auto":
         limit = service.frontend.limits.max_model_len
-        with body.naming_own_fields():
-            body = truncated(body, lambda cut: service.count_tokens(cut.model, cut.to_chat()), limit)
+        body = truncated(body, lambda cut: service.count_tokens(cut.model, cut.to_chat()), limit)
     return ResponsesWriter(service, body).respond(body.to_request())
 
 

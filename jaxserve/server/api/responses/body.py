@@ -216,8 +216,7 @@ class ResponsesBody(AgentBody):
     def to_request(self) -> GenerationRequest:
         if "message.output_text.logprobs" in self.include:
             raise RequestError("In include: logprobs are not supported here, only on /v1/chat/completions.", "include")
-        with self.naming_own_fields():
-            params = self._params(self.max_output_tokens, structured_outputs=self.text.format.constraint())
+        params = self._params(self.max_output_tokens, structured_outputs=self.text.format.constraint())
         return self._request([self.to_chat()], params)
 
     def to_chat(self) -> Chat:

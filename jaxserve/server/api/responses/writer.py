@@ -38,7 +38,8 @@ class ResponsesWriter(BlockWriter):
 
     def respond(self, request: GenerationRequest) -> Response:
         try:
-            return super().respond(request)
+            with self.body.naming_own_fields():
+                return super().respond(request)
         except RequestError as error:
             if not (self.body.stream and is_context_full(error)):
                 raise

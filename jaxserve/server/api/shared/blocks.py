@@ -93,8 +93,7 @@ class BlockWriter(abc.ABC):
         return finish == "length" or any(block.is_cut for block in self.blocks)
 
     def respond(self, request: GenerationRequest) -> Response:
-        with self._body.naming_own_fields():
-            (self.reply,) = self._service.start(request)
+        (self.reply,) = self._service.start(request)
         return NamedEvents(self._events(), self.fail) if self._body.stream else WholeResponse(self._whole)
 
     async def _whole(self) -> Json:

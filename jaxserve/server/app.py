@@ -25,12 +25,12 @@ from jaxserve.server.api import (
 from jaxserve.server.api.missing import why_missing
 from jaxserve.server.api.openapi import documentation_routes
 from jaxserve.server.api.route import Probe, Route
+from jaxserve.server.context import request_context
 from jaxserve.server.edge import Edge
 from jaxserve.server.errors import error_response, status_of
 from jaxserve.server.guard import Guard
 from jaxserve.server.monitor import Monitor
 from jaxserve.server.origins import Origins
-from jaxserve.server.record import current_record
 from jaxserve.server.service import Service
 
 
@@ -60,10 +60,10 @@ class _Endpoint:
     guard: Guard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = current_record()
-        record.route, record.is_probe = self.row.path, isinstance(self.row, Probe)
+        context = request_context()
+        context.route, context.is_probe = self.row.path, isinstance(self.row, Probe)
         if isinstance(self.row, Route):
-            record.fields = self.row.body.model_fields if self.row.body else ()
+            context.fields = self.row.body.model_fields if self.row.body else ()
             await self.guard.serve(self.row, scope, receive, send)
         else:
             await (await self.row.handler(self.service))(scope, receive, send)

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from jaxserve.errors import JaxserveError, RequestError
-from jaxserve.server.record import current_record
+from jaxserve.server.context import request_context
 
 logger = logging.getLogger(__name__)
 
@@ -44,28 +44,24 @@ def message_of(error: Exception) -> str:
 
 
 def error_body(error: Exception) -> dict[str, Any]:
-    status, param = (
-        status_of(error),
-        _printable(error.param) if isinstance(error, RequestError) and error.param else None,
-    )
+    status = status_of(error)
+    param = _printable(error.param) if isinstance(error, RequestError) and error.param else None
     kind = _TYPES.get(status, http.HTTPStatus(status).phrase)
     return {"error": {"message": message_of(error), "type": kind, "param": param, "code": status}}
 
 
-def error_response(
-    error: Exception, shape: Callable[[Exception], dict[str, Any]] = error_body, request_id: str = ""
-) -> Response:
-    note_error(error, request_id)
+def error_response(error: Exception, shape: Callable[[Exception], dict[str, Any]] = error_body) -> Response:
+    note_error(error)
     return JSONResponse(shape(error), status_of(error), getattr(error, "headers", None))
 
 
-def note_error(error: Exception, request_id: str) -> None:
+def note_error(error: Exception) -> None:
     """For the request's line in the log. A bug adds its traceback, but not its message, which may quote the prompt."""
-    record = current_record()
-    record.reason = reason_of(error, record.fields)
+    context = request_context()
+    context.reason = reason_of(error, context.fields)
     if not isinstance(error, JaxserveError | HTTPException | ClientDisconnect):
         frames = "".join(traceback.format_tb(error.__traceback__))
-        logger.error("Request %r failed with %s. Traceback:\n%s", request_id, type(error).__name__, frames)
+        logger.error("Request %r failed with %s. Traceback:\n%s", context.request_id, type(error).__name__, frames)
 
 
 def reason_of(error: Exception, fields: Container[str]) -> str:

@@ -26,7 +26,6 @@ class Guard:
 
     async def serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
         request, has_begun = Request(scope, receive), False
-        label = request.headers["x-request-id"]
 
         async def watched_send(message: Message) -> None:
             nonlocal has_begun
@@ -37,14 +36,16 @@ class Guard:
             tenant = self._tenant(request)
             if refusal := self._service.refusal:
                 raise UnavailableError(refusal)
-            limits.check_count(len(label), limits.LABEL_CHARACTERS, "X-Request-Id", "characters")
-            with self._service.serving(label, tenant):
+            limits.check_count(
+                len(request.headers["x-request-id"]), limits.LABEL_CHARACTERS, "X-Request-Id", "characters"
+            )
+            with self._service.serving(tenant):
                 async with self._uploads.body_of(request) as body:
                     response = await self._handle(route, request, body)
                     await response(scope, receive, with_patience(watched_send))
         except Exception as error:
             if not has_begun:
-                await error_response(error, route.error_body, label)(scope, receive, send)
+                await error_response(error, route.error_body)(scope, receive, send)
             elif not isinstance(error, ClientDisconnect):  # Then uvicorn closes the connection, in mid-reply.
                 raise
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from jaxserve.engine.request import Update
+from jaxserve.server.context import request_context
 from jaxserve.server.metrics import Metrics, ReplicaMetrics
-from jaxserve.server.record import current_record
 from jaxserve.text.reply import Delta, Reply
 
 
@@ -17,9 +17,9 @@ class LatencyRecorder:
         self._first: dict[int, float] = {}  # this and the next: when a reply's updates came, by its index
         self._latest: dict[int, float] = {}
         self._unfinished = [samples] * (len(replies) // samples)  # by prompt
-        self._record, sampling = current_record(), replies[0].request.sampling
-        self._record.sampling = {name: getattr(sampling, name) for name in ("max_tokens", "temperature", "top_p")}
-        self._record.sampling["n"] = samples
+        self._context, sampling = request_context(), replies[0].request.sampling
+        self._context.sampling = {name: getattr(sampling, name) for name in ("max_tokens", "temperature", "top_p")}
+        self._context.sampling["n"] = samples
         self._prefill: dict[int, float] = {}
 
     def metrics_of(self, index: int) -> ReplicaMetrics:
@@ -28,30 +28,30 @@ class LatencyRecorder:
     def record(self, index: int, update: Update, delta: Delta, now: float) -> None:
         metrics = self.metrics_of(index)
         metrics.generation_tokens += len(delta.tokens)
-        self._record.completion_tokens += len(delta.tokens)
+        self._context.completion_tokens += len(delta.tokens)
         if index in self._first:
             metrics.between_tokens.observe(now - self._latest[index])
         elif not update.error:
             self._begin(index, update.queued_seconds or 0, update.cached_tokens or 0, now)
         self._latest[index] = now
         if reason := delta.finish_reason:
-            self._record.finish_reasons.add(reason)
+            self._context.finish_reasons.add(reason)
             metrics.finished["stop" if reason == "tool_calls" else reason] += 1
             if reason != "error":
                 self._finish(index, now)
                 metrics.preemptions.observe(update.preemptions)
 
     def _begin(self, index: int, queued: float, cached: int, now: float) -> None:
-        metrics, record, length = self.metrics_of(index), self._record, len(self._replies[index].request.prompt)
+        metrics, context, length = self.metrics_of(index), self._context, len(self._replies[index].request.prompt)
         self._first[index], self._prefill[index] = now, max(now - self._sent - queued, 0)
         if index % self._samples == 0:
             metrics.prompt_tokens += length
             metrics.cached_tokens += cached
-            record.prompt_tokens += length
-            record.cached_tokens += cached
-        if record.first_token_seconds is None:
-            record.first_token_seconds = max(now - record.arrived, 0)
-            record.queued_seconds, record.prefill_seconds = queued, self._prefill[index]
+            context.prompt_tokens += length
+            context.cached_tokens += cached
+        if context.first_token_seconds is None:
+            context.first_token_seconds = max(now - context.arrived, 0)
+            context.queued_seconds, context.prefill_seconds = queued, self._prefill[index]
         metrics.first_token.observe(now - self._arrived)
         metrics.queued.observe(queued)
         metrics.prefill.observe(self._prefill[index])

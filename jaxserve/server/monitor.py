@@ -10,8 +10,8 @@ from prometheus_client import Counter, Histogram, ProcessCollector
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jaxserve.server import record
-from jaxserve.server.record import RequestRecord
+from jaxserve.server import context
+from jaxserve.server.context import RequestContext
 from jaxserve.server.service import Service
 from jaxserve.server.tracing import Tracer
 
@@ -39,7 +39,7 @@ class Monitor:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, has_ended = Headers(scope=scope), False
-        token = record.current.set(request := RequestRecord(headers["x-request-id"][:_LONGEST_LABEL]))
+        token = context.current.set(request := RequestContext(headers["x-request-id"][:_LONGEST_LABEL]))
 
         async def watched_send(message: Message) -> None:
             nonlocal has_ended
@@ -55,13 +55,13 @@ class Monitor:
             request.status, request.reason = request.status or 500, type(error).__name__
             raise
         finally:
-            record.current.reset(token)
+            context.current.reset(token)
             if not has_ended:
                 request.reason = request.reason or "The client left."
             if not request.is_probe:
                 self._report(request, scope, headers)
 
-    def _report(self, request: RequestRecord, scope: Scope, headers: Headers) -> None:
+    def _report(self, request: RequestContext, scope: Scope, headers: Headers) -> None:
         seconds, status = time.monotonic() - request.arrived, request.status or _CLIENT_LEFT
         # A client chooses its path and its method, and must not be able to make series without end.
         labels = request.route or "none", scope["method"] if scope["method"] in http.HTTPMethod.__members__ else "other"
@@ -75,7 +75,7 @@ class Monitor:
             self._tracer.add_span(request, *labels, status, seconds, headers)
 
 
-def _details(request: RequestRecord, seconds: float) -> str:
+def _details(request: RequestContext, seconds: float) -> str:
     fields: dict[str, object] = {
         "id": urllib.parse.quote(request.request_id, safe="/:@+="),
         "latency": f"{seconds:.3f}s",

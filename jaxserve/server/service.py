@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import dataclasses
 import hashlib
 import time
@@ -13,11 +12,11 @@ from jaxserve.engine.request import Adapter, Update
 from jaxserve.errors import GenerationError, RequestError
 from jaxserve.server import limits
 from jaxserve.server.adapters import ServedAdapters
+from jaxserve.server.context import request_context
 from jaxserve.server.engine_client import EngineClient
 from jaxserve.server.errors import NotFoundError, UnavailableError
 from jaxserve.server.latency import LatencyRecorder
 from jaxserve.server.metrics import Metrics
-from jaxserve.server.record import current_record
 from jaxserve.server.request import GenerationRequest
 from jaxserve.server.store import ResponseStore
 from jaxserve.server.threads import HandlerPool
@@ -28,24 +27,6 @@ from jaxserve.text.salts import salted
 from jaxserve.text.template import Chat
 
 _UPDATES_PER_TURN = 64  # A client that has fallen far behind takes turns with the others.
-
-
-@dataclasses.dataclass
-class RequestContext:
-    """One HTTP request."""
-
-    request_id: str = ""
-    tenant: tuple[bool, ...] = ()  # which of the server's keys it came with
-    arrived: float = dataclasses.field(default_factory=time.monotonic)
-    admitted: list[int] = dataclasses.field(default_factory=list)  # its places in the backlog
-
-
-_context = contextvars.ContextVar[RequestContext]("request")
-
-
-def request_context() -> RequestContext:
-    """A route's thread and its response's tasks all see the one that the guard began."""
-    return _context.get(RequestContext())
 
 
 class Service:
@@ -71,17 +52,17 @@ class Service:
         return "The server is shutting down." if self.is_draining else self.engine.failure
 
     @contextlib.contextmanager
-    def serving(self, request_id: str, tenant: tuple[bool, ...]) -> Iterator[None]:
+    def serving(self, tenant: tuple[bool, ...]) -> Iterator[None]:
         if self.in_flight >= self.engine.backlog.most_in_flight:
             raise UnavailableError(f"The server is full: {self.in_flight} HTTP requests are open. Try again later.")
-        token = _context.set(context := RequestContext(request_id, tenant))
+        context = request_context()
+        context.tenant = tenant
         self.in_flight += 1
         try:
             with salted(self.cache_salt(None)):
                 yield
         finally:
             self.in_flight -= 1
-            _context.reset(token)
             for admitted in context.admitted:  # Those that never reached the engine.
                 self.engine.backlog.leave(admitted)
 
@@ -184,7 +165,7 @@ class Service:
 
         inbox = self.engine.add([reply.request for reply in replies], replies[0].spec.guide)
         latencies.replicas = inbox.replicas
-        current_record().replicas.update(inbox.replicas.values())
+        request_context().replicas.update(inbox.replicas.values())
         try:
             while running:
                 if inbox.empty():

@@ -12,7 +12,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from jaxserve.server import limits
 from jaxserve.server.errors import error_body, note_error
-from jaxserve.server.service import request_context
 
 Json = dict[str, Any]
 Batches = AsyncGenerator[Iterable[Json], None]
@@ -68,7 +67,7 @@ class EventStream(Response):
                         yield b"".join(unsent)
                         unsent.clear()
         except Exception as error:  # The status line has gone, so the error becomes the last event.
-            note_error(error, request_context().request_id)
+            note_error(error)
             unsent += map(self.frame, self._on_error(error))
         yield b"".join(unsent) + self.ending
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxserve.errors import StartupError
-from jaxserve.server.record import RequestRecord
+from jaxserve.server.context import RequestContext
 from jaxserve.version import __version__
 
 _EXPORT_SECONDS = 5  # A collector that is down delays the server's exit by this much.
@@ -28,7 +28,7 @@ class Tracer:
         self._tracer, self._model_name = provider.get_tracer("jaxserve"), model_name
 
     def add_span(
-        self, request: RequestRecord, route: str, method: str, status: int, seconds: float, headers: Mapping[str, str]
+        self, request: RequestContext, route: str, method: str, status: int, seconds: float, headers: Mapping[str, str]
     ) -> None:
         """For a request that has just ended. Its `traceparent` header makes the span a child of the client's."""
         from opentelemetry import propagate, trace

@@ -15,8 +15,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 from devtools.server import SMALL, as_flags, running_server, wait_until
 from jaxserve import RequestError, StartupError, __version__
 from jaxserve.engine_process.memory import read_memory
+from jaxserve.server.context import RequestContext
 from jaxserve.server.errors import reason_of
-from jaxserve.server.record import RequestRecord
 from jaxserve.server.tracing import Tracer, export_protocol
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -221,7 +221,7 @@ def test_spans_can_go_over_http(monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
         tracer = Tracer(f"http://127.0.0.1:{server.server_port}/v1/traces", "m")
-        tracer.add_span(RequestRecord("a"), "/v1/models", "GET", 200, 0.5, {})
+        tracer.add_span(RequestContext("a"), "/v1/models", "GET", 200, 0.5, {})
         path, export = received.get(timeout=60)
     assert (path, [span.name for span in spans_of(export)]) == ("/v1/traces", ["GET /v1/models"])
 

@@ -1,6 +1,7 @@
 """The flags of an operator: keys, TLS, CORS, the queue's limits, logs, probes and the profiler."""
 
 import concurrent.futures
+import contextvars
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from devtools.server import SMALL, as_flags, running_server, wait_until
 from jaxserve import StartupError
 from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Stats
+from jaxserve.server import context
 from jaxserve.server.errors import note_error
 from jaxserve.server.status import status_line
 from jaxserve.server.tls import tls_context
@@ -167,10 +169,12 @@ def test_prompts_and_keys_stay_out_of_the_log_and_text_stays_text(guarded):
 
 
 def test_a_bug_is_logged_with_its_requests_id_and_without_its_text(log):
+    request = contextvars.copy_context()
+    request.run(context.current.set, context.RequestContext("a\tb"))
     try:
         int("".join(["pri", "vate"]))
     except ValueError as error:
-        note_error(error, "a\tb")
+        request.run(note_error, error)
     assert ("'a\\tb' failed with ValueError" in log.text, __file__ in log.text) == (True, True)
     assert "private" not in log.text
 

@@ -9,7 +9,8 @@ from jaxserve.server.api.responses.body import ResponsesBody
 from jaxserve.server.api.responses.truncation import truncated
 from jaxserve.server.api.responses.writer import ResponsesWriter
 from jaxserve.server.api.route import Route
-from jaxserve.server.service import Service, request_context
+from jaxserve.server.context import request_context
+from jaxserve.server.service import Service
 
 
 def _create(service: Service, request: Request, body: ResponsesBody) -> Response:

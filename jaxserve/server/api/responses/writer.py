@@ -12,9 +12,10 @@ from jaxserve.errors import RequestError
 from jaxserve.server.api.responses.body import ResponsesBody
 from jaxserve.server.api.responses.tools import FREE_TEXT
 from jaxserve.server.api.shared.blocks import Block, BlockWriter, NamedEvents, is_context_full
+from jaxserve.server.context import request_context
 from jaxserve.server.errors import message_of, status_of
 from jaxserve.server.request import GenerationRequest
-from jaxserve.server.service import Service, request_context
+from jaxserve.server.service import Service
 from jaxserve.server.store import StoredResponse
 from jaxserve.server.streaming import Batches, Json
 

@@ -1,4 +1,4 @@
-"""What became of one HTTP request, for its line in the log and its span. It holds none of the request's text."""
+"""Whose one HTTP request is, and what became of it, for its line in the log and its span. It holds none of its text."""
 
 import contextvars
 import dataclasses
@@ -7,12 +7,14 @@ from collections.abc import Container
 
 
 @dataclasses.dataclass(slots=True)
-class RequestRecord:
+class RequestContext:
     request_id: str = ""
     arrived: float = dataclasses.field(default_factory=time.monotonic)
     route: str | None = None  # its path in the table of routes
     fields: Container[str] = ()  # the names that the route's body has
     is_probe: bool = False
+    tenant: tuple[bool, ...] = ()  # which of the server's keys it came with
+    admitted: list[int] = dataclasses.field(default_factory=list)  # its places in the backlog
     status: int | None = None
     reason: str | None = None  # why it was refused, or failed
     prompt_tokens: int = 0
@@ -26,9 +28,9 @@ class RequestRecord:
     first_token_seconds: float | None = None  # from its arrival
 
 
-current = contextvars.ContextVar[RequestRecord]("record")
+current = contextvars.ContextVar[RequestContext]("request")
 
 
-def current_record() -> RequestRecord:
-    """Outside an HTTP request, one that nobody reads."""
-    return current.get(None) or RequestRecord()
+def request_context() -> RequestContext:
+    """A route's thread and its response's tasks all see the same one. Outside an HTTP request, nobody reads it."""
+    return current.get(None) or RequestContext()

@@ -43,7 +43,7 @@ def stream_rate(url: str, words: int, new_tokens: int) -> str:
         fields = {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
         return json.dumps(fields | {"messages": messages, "max_tokens": new_tokens}).encode()
 
-    run = asyncio.run(send_all(Client(url), "/v1/chat/completions", list(map(body, range(CLIENTS))), patience=300))
+    run = asyncio.run(send_all(Client(url), "/v1/chat/completions", list(map(body, range(CLIENTS))), time_limit=300))
     assert all(not each.failure and each.usage.completion_tokens == new_tokens for each in run.outcomes)
     gaps = np.concatenate([np.diff(each.arrivals) for each in run.outcomes]) * 1e3
     rate, gap = CLIENTS * new_tokens / run.seconds, statistics.median(gaps)

@@ -41,7 +41,7 @@ def body(prompt_tokens: int, new_tokens: int) -> bytes:
 
 def run(server: Server, requests: int, prompt_tokens: int, new_tokens: int) -> Run:
     bodies = [body(prompt_tokens, new_tokens) for _ in range(requests)]
-    result = asyncio.run(send_all(Client(server.url), ROUTE, bodies, patience=600))
+    result = asyncio.run(send_all(Client(server.url), ROUTE, bodies, time_limit=600))
     for outcome in result.outcomes:
         assert not outcome.failure, outcome.failure
         assert (outcome.usage.prompt_tokens, outcome.usage.completion_tokens) == (prompt_tokens, new_tokens)

@@ -95,7 +95,7 @@ def generate_over_http(url: str, prompts: list[list[int]], new_tokens: int, stre
     bodies = [
         json.dumps(fields | {"prompt": ids, "stream_options": {"include_usage": True}}).encode() for ids in prompts
     ]
-    sending = send_all(Client(url), "/v1/completions", bodies, patience=SECONDS_FOR_A_REQUEST, concurrency=streams)
+    sending = send_all(Client(url), "/v1/completions", bodies, time_limit=SECONDS_FOR_A_REQUEST, concurrency=streams)
     run = asyncio.run(sending)
     if failure := next((outcome.failure for outcome in run.outcomes if outcome.failure), None):
         raise CompareError(f"A request failed ({failure}).")

@@ -16,27 +16,27 @@ class Heartbeat:
 
     def __init__(self, beat: Callable[[], None]) -> None:
         self._beat, self._stepper = beat, threading.get_ident()
-        self._excuses: list[str] = []
+        self._long_tasks: list[str] = []
 
     @contextlib.contextmanager
-    def excused(self, why: str) -> Iterator[None]:
+    def busy_with(self, task: str) -> Iterator[None]:
         """For work that may rightly take minutes."""
-        self._excuses.append(why)
+        self._long_tasks.append(task)
         try:
             yield
         finally:
-            self._excuses.remove(why)
+            self._long_tasks.remove(task)
 
     def start(self) -> None:
         import jax
 
         def began(event: str, *_: object, **__: object) -> None:
             if event.startswith("/jax/core/compile/"):
-                self._excuses.append(event)
+                self._long_tasks.append(event)
 
         def ended(event: str, *_: object, **__: object) -> None:
-            if event in self._excuses:
-                self._excuses.remove(event)
+            if event in self._long_tasks:
+                self._long_tasks.remove(event)
 
         jax.monitoring.register_scalar_listener(began)
         jax.monitoring.register_event_duration_secs_listener(ended)
@@ -49,7 +49,7 @@ class Heartbeat:
                 before = time.process_time()
                 time.sleep(_SECONDS)
                 is_computing = is_cpu and time.process_time() - before > _LEAST_CORES * _SECONDS
-                if self._excuses or (is_computing and self._is_in_runner()):
+                if self._long_tasks or (is_computing and self._is_in_runner()):
                     self._beat()
 
     def _is_in_runner(self) -> bool:

@@ -94,7 +94,7 @@ class _Dispatcher:
         self._outbox.send(wire.Progress(updates, stats))
 
     def wait(self) -> wire.Command:
-        with self._outbox.heartbeat.excused("a grammar") if self._compiling else contextlib.nullcontext():
+        with self._outbox.heartbeat.busy_with("a grammar") if self._compiling else contextlib.nullcontext():
             return self._commands.get()
 
     def handle(self, command: wire.Command) -> None:
@@ -119,7 +119,7 @@ class _Dispatcher:
 
     def call(self, name: str, arguments: tuple[Any, ...]) -> None:
         try:
-            with self._outbox.heartbeat.excused("a call"):
+            with self._outbox.heartbeat.busy_with("a call"):
                 outcome = (_profile if name == "profile" else operator.attrgetter(name)(self._engine))(*arguments)
         except JaxserveError as error:
             outcome = error

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxserve.text.reply import Delta, Reply
-from jaxserve.text.reply_fields import Logprob, Record, logprobs_by_id, prompt_logprobs, tool_calls
+from jaxserve.text.reply_fields import AttributeDict, Logprob, logprobs_by_id, prompt_logprobs, tool_calls
 from jaxserve.text.tokenizer import Tokenizer
 
 
@@ -19,7 +19,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     content: str | None  # this and the next two are as the chat route gives them
     reasoning: str | None
-    tool_calls: list[Record]
+    tool_calls: list[AttributeDict]
 
     def finished(self) -> bool:
         return self.finish_reason is not None

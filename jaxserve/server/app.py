@@ -26,11 +26,11 @@ from jaxserve.server.api.missing import why_missing
 from jaxserve.server.api.openapi import documentation_routes
 from jaxserve.server.api.route import Probe, Route
 from jaxserve.server.context import request_context
-from jaxserve.server.edge import Edge
 from jaxserve.server.errors import error_response, status_of
 from jaxserve.server.guard import Guard
 from jaxserve.server.monitor import Monitor
 from jaxserve.server.origins import Origins
+from jaxserve.server.request_ids import RequestIds
 from jaxserve.server.service import Service
 
 
@@ -49,8 +49,14 @@ def build_app(service: Service) -> ASGIApp:
     pages = [] if config.disable_fastapi_docs else documentation_routes(table, root_path)
     guard = Guard(service)
     routes = [routing.Route(row.path, _Endpoint(row, service, guard), methods=[row.method]) for row in table + pages]
-    app = Origins(Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route}), config)
-    return Edge(Monitor(app, service), root_path, [route.path_regex for route in routes])
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+
+    async def under_root_path(scope: Scope, receive: Receive, send: Send) -> None:
+        """Routes match with or without the prefix, so a proxy may strip it or not."""
+        has_prefix = root_path and not any(route.path_regex.match(scope["path"]) for route in routes)
+        await app({**scope, "root_path": root_path if has_prefix else ""}, receive, send)
+
+    return RequestIds(Monitor(Origins(under_root_path, config), service))
 
 
 @dataclasses.dataclass

@@ -14,7 +14,8 @@ from jaxserve.engine.request import Limits, Request, Stats, Update
 from jaxserve.errors import JaxserveError, StartupError
 from jaxserve.logs import REPLICA_VARIABLE
 from jaxserve.server.backlog import Backlog
-from jaxserve.server.placement import Placement, assign_gpus, visible_gpus
+from jaxserve.server.gpu_assignment import assign_gpus, visible_gpus
+from jaxserve.server.load_balancer import LoadBalancer
 from jaxserve.server.replica import Inbox, Replica
 from jaxserve.text.grammar.guide import GuideSpec, Vocabulary
 from jaxserve.weights.hub import Checkpoint
@@ -83,7 +84,7 @@ class EngineClient:
             self._check_limits(replica)
             replica.failure = None
         cache_tokens = limits.num_pages * limits.page_size * self._config.enable_prefix_caching
-        self._placement = Placement(len(self._replicas), cache_tokens)
+        self._balancer = LoadBalancer(len(self._replicas), cache_tokens)
         replaced = {kernel for replica in self._replicas for kernel in replica.limits.replaced_kernels}
         return dataclasses.replace(limits, replaced_kernels=tuple(sorted(replaced)))
 
@@ -113,7 +114,7 @@ class EngineClient:
         shares = collections.defaultdict[int, list[Request]](list)
         for _, (first, *rest) in itertools.groupby(requests, lambda request: id(request.prompt)):
             loads = {index: len(replica.inboxes) + len(shares.get(index, ())) for index, replica in serving.items()}
-            shares[self._placement.choose(first, loads)] += [first, *rest]
+            shares[self._balancer.choose(first, loads)] += [first, *rest]
         for index, share in shares.items():
             serving[index].add(share, guide, inbox)
             inbox.replicas |= {request.id: index for request in share}
@@ -214,7 +215,7 @@ class EngineClient:
             logger.error("Replica %d is down, and restarts in %d s. %s", index, delay, cause)
             await asyncio.to_thread(self._replicas[index].close)  # The next one needs its memory.
             self._replicas[index].disconnect()
-            self._placement.forget(index)
+            self._balancer.forget(index)
             await asyncio.sleep(delay)
             try:
                 cause, delay = await self._run_again(index), 0

@@ -14,7 +14,7 @@ from jaxserve.server import limits
 from jaxserve.server.api.route import Route
 from jaxserve.server.errors import UnavailableError, error_response
 from jaxserve.server.service import Service
-from jaxserve.server.streaming import with_patience
+from jaxserve.server.streaming import with_send_timeout
 from jaxserve.server.uploads import LARGE_BODY_BYTES, Uploads
 
 
@@ -42,7 +42,7 @@ class Guard:
             with self._service.serving(tenant):
                 async with self._uploads.body_of(request) as body:
                     response = await self._handle(route, request, body)
-                    await response(scope, receive, with_patience(watched_send))
+                    await response(scope, receive, with_send_timeout(watched_send))
         except Exception as error:
             if not has_begun:
                 await error_response(error, route.error_body)(scope, receive, send)

@@ -23,7 +23,7 @@ from jaxserve.text.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 2  # for which probes get a 503 from a server whose engine is gone
+_LINGER_SECONDS = 2  # for which probes get a 503 from a server whose engine is gone
 
 
 class _Server(uvicorn.Server):
@@ -89,7 +89,7 @@ async def _until_the_end(service: Service, signals: asyncio.Queue[int]) -> None:
     if failure.done():
         logger.error("The engine is gone, so the server stops.")  # The cause follows, with no time.
         service.engine.close()  # A stuck one would keep the device.
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await asyncio.sleep(_LINGER_SECONDS)
         raise JaxserveError(failure.result())
     service.engine.fail_all("The server is shutting down.")
 

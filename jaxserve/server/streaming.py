@@ -72,7 +72,7 @@ class EventStream(Response):
         yield b"".join(unsent) + self.ending
 
 
-def with_patience(send: Send) -> Send:
+def with_send_timeout(send: Send) -> Send:
     """A client that takes nothing for minutes counts as gone."""
 
     async def send_in_time(message: Message) -> None:

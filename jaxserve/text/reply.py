@@ -1,4 +1,4 @@
-"""HandlerPool one request's tokens into a message. A whole reply is its deltas joined, so the two cannot differ.
+"""Turns one request's tokens into a message. A whole reply is its deltas joined, so the two cannot differ.
 
 Text passes the thought splitter, the call parser and then the stop strings, which thus match in no thought or call.
 """

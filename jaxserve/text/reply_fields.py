@@ -9,7 +9,7 @@ from jaxserve.text.reply import Reply
 from jaxserve.text.tokenizer import Tokenizer
 
 
-class Record(dict[str, Any]):
+class AttributeDict(dict[str, Any]):
     """A dict, so that it can go back into `messages`, whose keys also read as attributes, as in OpenAI's SDK."""
 
     def __getattr__(self, name: str) -> Any:
@@ -40,11 +40,11 @@ def prompt_logprobs(reply: Reply, tokenizer: Tokenizer) -> list[dict[int, Logpro
     return [None, *(logprobs_by_id(token, score, tokenizer) for token, score in scored)]
 
 
-def tool_calls(pieces: list[CallPiece]) -> list[Record]:
+def tool_calls(pieces: list[CallPiece]) -> list[AttributeDict]:
     """In OpenAI's form. A piece that only continues a call has neither id, type nor name."""
     return [
-        Record(id=piece.id, type="function", function=Record(name=piece.name, arguments=piece.arguments))
+        AttributeDict(id=piece.id, type="function", function=AttributeDict(name=piece.name, arguments=piece.arguments))
         if piece.id
-        else Record(function=Record(arguments=piece.arguments))
+        else AttributeDict(function=AttributeDict(arguments=piece.arguments))
         for piece in pieces
     ]

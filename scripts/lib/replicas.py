@@ -17,8 +17,8 @@ from jaxserve.config import ServerConfig
 from jaxserve.config.flags import parse_flags
 from jaxserve.errors import JaxserveError, StartupError
 from jaxserve.logs import take_over_logs
+from jaxserve.server.gpu_assignment import assign_gpus, visible_gpus
 from jaxserve.server.listening import bind, listen
-from jaxserve.server.placement import assign_gpus, visible_gpus
 from scripts.lib.router import Policy, Router
 
 LOOPBACK = "127.0.0.1"

@@ -15,10 +15,10 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from jaxserve.config import ServerConfig
-from jaxserve.server.edge import Edge
 from jaxserve.server.errors import UnavailableError, error_response
 from jaxserve.server.origins import Origins
-from jaxserve.server.streaming import while_connected, with_patience
+from jaxserve.server.request_ids import RequestIds
+from jaxserve.server.streaming import while_connected, with_send_timeout
 from jaxserve.server.uploads import Uploads
 
 Policy = Literal["round_robin", "cache_aware"]
@@ -68,7 +68,7 @@ def _prefixes(tenant: bytes, body: bytearray) -> list[bytes]:
 class Router:
     def __init__(self, config: ServerConfig, urls: Sequence[str], policy: Policy) -> None:
         self._balancer, self._uploads = Balancer(urls, policy), Uploads()
-        app = Edge(Origins(self._serve, config), "", [])
+        app = RequestIds(Origins(self._serve, config))
         # The replicas log each request.
         settings = uvicorn.Config(
             app,
@@ -98,7 +98,7 @@ class Router:
             if scope["path"].rstrip("/").endswith(_OF_ONE_REPLICA):
                 raise HTTPException(404, "Each replica has this route for itself, on the ports after the router's.")
             async with self._uploads.body_of(request) as body:
-                await while_connected(self._forward(request, body, with_patience(send)), receive)
+                await while_connected(self._forward(request, body, with_send_timeout(send)), receive)
         except HTTPException as error:
             await error_response(error)(scope, receive, send)
         except (ClientDisconnect, aiohttp.ClientError):

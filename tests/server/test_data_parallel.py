@@ -14,7 +14,7 @@ from jaxserve.commands.cli import main
 from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Limits, Request, Sampling, Stats
 from jaxserve.server import engine_client
-from jaxserve.server.placement import Placement
+from jaxserve.server.load_balancer import LoadBalancer
 
 COMPLETIONS = "/v1/completions"
 PROMPTS = [[5 + at] * (3 + at) for at in range(4)]
@@ -117,9 +117,9 @@ def test_load_outweighs_a_prefix_and_tenants_share_none():
         return Request(0, [1] * length, Sampling(1), cache_salt=salt)
 
     def second_choice(first, second, lead):
-        placement = Placement(2, 1 << 20)
-        assert placement.choose(first, {0: 0, 1: 0}) == 0
-        return placement.choose(second, {0: lead, 1: 0})
+        balancer = LoadBalancer(2, 1 << 20)
+        assert balancer.choose(first, {0: 0, 1: 0}) == 0
+        return balancer.choose(second, {0: lead, 1: 0})
 
     assert [second_choice(request(1024), request(1024), lead) for lead in (3, 5)] == [0, 1]
     assert [second_choice(request(65536), request(65536), lead) for lead in (7, 9)] == [0, 1]
@@ -127,10 +127,10 @@ def test_load_outweighs_a_prefix_and_tenants_share_none():
 
 
 def test_a_prefix_is_forgotten_as_the_cache_would_lose_it():
-    placement = Placement(2, 128)
+    balancer = LoadBalancer(2, 128)
     for token, replica in ((2, 1), (1, 0), (3, 0)):
-        placement.choose(Request(0, [token] * 128, Sampling(1)), {replica: 0})
-    assert placement.choose(Request(0, [1] * 128, Sampling(1)), {0: 0, 1: 0}) == 1
+        balancer.choose(Request(0, [token] * 128, Sampling(1)), {replica: 0})
+    assert balancer.choose(Request(0, [1] * 128, Sampling(1)), {0: 0, 1: 0}) == 1
 
 
 class PlayedReplica:

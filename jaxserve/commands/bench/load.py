@@ -32,7 +32,7 @@ async def send_all(
     path: str,
     bodies: Sequence[bytes],
     *,
-    patience: float,
+    time_limit: float,
     concurrency: int | None = None,
     times: Sequence[float] | None = None,
     on_end: Callable[[], object] = lambda: None,
@@ -42,7 +42,7 @@ async def send_all(
 
     async def send(body: bytes) -> Outcome:
         try:
-            return await stream(client, path, body, patience)
+            return await stream(client, path, body, time_limit)
         finally:
             places.release()
             on_end()

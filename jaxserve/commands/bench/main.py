@@ -86,7 +86,7 @@ class _Bench:
                 self.model_name = flags.served_model_name or model["id"]
                 if flags.ready_check_timeout_sec:
                     timeout = max(deadline - time.monotonic(), 1)
-                    probe = send_all(self.client, self.route, [self._body(Prompt("Ready?", 1))], patience=timeout)
+                    probe = send_all(self.client, self.route, [self._body(Prompt("Ready?", 1))], time_limit=timeout)
                     if failure := asyncio.run(probe).outcomes[0].failure:
                         raise StartupError(f"{flags.url} is not ready ({failure}).")
                 return self.model_name, model.get("root") or model["id"]
@@ -172,7 +172,7 @@ class _Bench:
                     self.client,
                     self.route,
                     list(map(self._body, prompts)),
-                    patience=flags.request_timeout,
+                    time_limit=flags.request_timeout,
                     concurrency=concurrency,
                     times=arrival_times(len(prompts), rate, flags.burstiness, self.arrival_random),
                     on_end=progress.update,

@@ -71,11 +71,11 @@ class Outcome:
         self.failure = self.failure or Failure(cause, one_line(detail)[:300])
 
 
-async def stream(client: Client, path: str, body: bytes, patience: float) -> Outcome:
+async def stream(client: Client, path: str, body: bytes, time_limit: float) -> Outcome:
     outcome = Outcome(time.perf_counter())
     reader = _EventReader(outcome)
     try:
-        async with asyncio.timeout(patience) as limit, await client.request("POST", path, body) as response:
+        async with asyncio.timeout(time_limit) as limit, await client.request("POST", path, body) as response:
             if response.status != 200 or response.content_type != "text/event-stream":
                 cause = "not a stream" if response.status == 200 else f"HTTP {response.status}"
                 outcome.fail(cause, error_message(await response.read()))
@@ -83,7 +83,7 @@ async def stream(client: Client, path: str, body: bytes, patience: float) -> Out
                 reader.read(piece, time.perf_counter())
     except OSError as error:
         if limit.expired():
-            outcome.fail("time-out", f"no end after {patience:g} s and {len(outcome.arrivals)} events")
+            outcome.fail("time-out", f"no end after {time_limit:g} s and {len(outcome.arrivals)} events")
         outcome.fail("no response", str(error) or type(error).__name__)
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError):
         if outcome.finished and not reader.is_done:

@@ -9,7 +9,7 @@ import PIL.JpegImagePlugin
 import PIL.PngImagePlugin
 
 from jaxserve.errors import RequestError
-from jaxserve.text.images.missing import check_png_rows, strict_jpeg
+from jaxserve.text.images.incomplete import check_png_rows, strict_jpeg
 
 MOST_PIXELS = 1 << 26  # 8192 x 8192, as decoded
 _MOST_JPEG_SAMPLES = 1 << 29  # A progressive file takes two bytes for each, at whatever scale it is decoded.

@@ -14,7 +14,7 @@ from jaxserve.errors import RequestError
 from jaxserve.text.images.colours import as_srgb
 from jaxserve.text.images.files import check_whole, open_file
 
-_TURNS = {  # by EXIF orientation
+_TRANSPOSES = {  # by EXIF orientation
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
     3: PIL.Image.Transpose.ROTATE_180,
     4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
@@ -101,5 +101,5 @@ def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
     picture.load()
     turn = None
     with contextlib.suppress(Exception):
-        turn = _TURNS.get(picture.getexif().get(PIL.ExifTags.Base.Orientation, 1))
+        turn = _TRANSPOSES.get(picture.getexif().get(PIL.ExifTags.Base.Orientation, 1))
     return picture if turn is None else picture.transpose(turn)

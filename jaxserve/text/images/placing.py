@@ -104,11 +104,11 @@ class ImagePlacer:
         return images
 
     def _decoded(self, prompt: Prompt, decode: Callable[[Any], T], on_progress: Callable[[int], None]) -> Iterator[T]:
-        waited, patience = 0.0, _SLOWEST_FETCHES * self._fetcher.seconds
+        waited, time_limit = 0.0, _SLOWEST_FETCHES * self._fetcher.seconds
         for param, given in prompt.images:
             try:
-                if waited > patience:
-                    raise RequestError(f"The images before this one took over {patience:g} s to fetch.")
+                if waited > time_limit:
+                    raise RequestError(f"The images before this one took over {time_limit:g} s to fetch.")
                 started = time.monotonic()
                 content = self._fetcher.read(given, on_progress) if isinstance(given, str) else given
                 waited += time.monotonic() - started

@@ -13,7 +13,7 @@ from jaxserve.errors import RequestError
 from jaxserve.server.api.body import ANY, Strict
 from jaxserve.server.api.messages.content import Content, TextBlock, ToolReference, parts_of
 from jaxserve.server.api.shared.agent_body import BY_TYPE, AgentBody, Callers, History, Items, Parts
-from jaxserve.server.api.shared.conversation import Conversation, function_tool, named_choice
+from jaxserve.server.api.shared.conversation import ConversationBuilder, function_tool, named_choice
 from jaxserve.server.request import GenerationRequest
 from jaxserve.server.streaming import Json
 from jaxserve.text.grammar.structured import StructuredOutputsParams
@@ -87,7 +87,7 @@ class SystemMessage(History):
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: EffortChange = EffortChange()
 
-    def add_to(self, conversation: Conversation) -> None:
+    def add_to(self, conversation: ConversationBuilder) -> None:
         texts = (_BILLING_LINE.sub("", block.text) for block in self.content if isinstance(block, TextBlock))
         conversation.say("system", [text_part(text) for text in texts if text])
 
@@ -96,7 +96,7 @@ class UserMessage(History):
     role: Literal["user"]
     content: Parts[Content | ToolResultBlock]
 
-    def add_to(self, conversation: Conversation) -> None:
+    def add_to(self, conversation: ConversationBuilder) -> None:
         """Results of tools come first, since templates want them right after their calls."""
         for block in self.content:
             if isinstance(block, ToolResultBlock):
@@ -108,7 +108,7 @@ class AssistantMessage(History):
     role: Literal["assistant"]
     content: Parts[TextBlock | ThinkingBlock | ToolUseBlock]
 
-    def add_to(self, conversation: Conversation) -> None:
+    def add_to(self, conversation: ConversationBuilder) -> None:
         for block in self.content:
             if isinstance(block, ThinkingBlock):
                 conversation.think(block.thought)
@@ -251,7 +251,7 @@ class CountTokensBody(AgentBody):
         return self.to_chat()
 
     def to_chat(self) -> Chat:
-        conversation = Conversation()
+        conversation = ConversationBuilder()
         for message in (SystemMessage(role="system", content=[*self.system]), *_still_shown(self.messages)):
             message.add_to(conversation)
         messages = conversation.messages()

@@ -11,7 +11,7 @@ from jaxserve.errors import RequestError
 from jaxserve.server.api.body import ANY, Strict
 from jaxserve.server.api.responses.tools import FREE_TEXT, AnyTool, HostedTool, Offered, offered_tools, shown_name
 from jaxserve.server.api.shared.agent_body import BY_TYPE, AgentBody, History, Items, Parts
-from jaxserve.server.api.shared.conversation import Conversation, image_part, named_choice, narrowed
+from jaxserve.server.api.shared.conversation import ConversationBuilder, image_part, named_choice, narrowed
 from jaxserve.server.api.shared.openai_body import ReasoningEffort
 from jaxserve.server.request import GenerationRequest
 from jaxserve.server.store import StoredResponse
@@ -52,7 +52,7 @@ class MessageItem(History):
     role: Literal["user", "assistant", "system", "developer"]
     content: Parts[TextPart | RefusalPart | ImagePart]
 
-    def add_to(self, conversation: Conversation) -> None:
+    def add_to(self, conversation: ConversationBuilder) -> None:
         conversation.say(self.role, [part.as_part() for part in self.content])
 
 
@@ -61,7 +61,7 @@ class ReasoningItem(History):
     content: Items[TextPart] | None = None
     summary: Items[TextPart] | None = None
 
-    def add_to(self, conversation: Conversation) -> None:
+    def add_to(self, conversation: ConversationBuilder) -> None:
         for part in self.content or self.summary or ():
             conversation.think(part.text)
 
@@ -78,7 +78,7 @@ class FunctionCallItem(CallItem):
     type: Literal["function_call"]
     arguments: str
 
-    def add_to(self, conversation: Conversation) -> None:
+    def add_to(self, conversation: ConversationBuilder) -> None:
         conversation.call(self.call_id, shown_name(self.namespace, self.name), self.arguments)
 
 
@@ -86,7 +86,7 @@ class CustomCallItem(CallItem):
     type: Literal["custom_tool_call"]
     input: str
 
-    def add_to(self, conversation: Conversation) -> None:
+    def add_to(self, conversation: ConversationBuilder) -> None:
         conversation.call(self.call_id, shown_name(self.namespace, self.name), {FREE_TEXT: self.input})
 
 
@@ -95,7 +95,7 @@ class CallOutputItem(History):
     call_id: str
     output: Parts[TextPart | ImagePart]
 
-    def add_to(self, conversation: Conversation) -> None:
+    def add_to(self, conversation: ConversationBuilder) -> None:
         conversation.answer_call(self.call_id, [part.as_part() for part in self.output])
 
 
@@ -103,7 +103,7 @@ class ToolsItem(History):
     type: Literal["additional_tools"]
     tools: Items[Annotated[AnyTool, BY_TYPE]]
 
-    def add_to(self, conversation: Conversation) -> None:
+    def add_to(self, conversation: ConversationBuilder) -> None:
         """Templates have one place for all tools."""
 
 
@@ -220,7 +220,7 @@ class ResponsesBody(AgentBody):
         return self._request([self.to_chat()], params)
 
     def to_chat(self) -> Chat:
-        conversation = Conversation()
+        conversation = ConversationBuilder()
         if self.instructions:
             conversation.say("system", [text_part(self.instructions)])
         thoughts_from = last_question(self.input) if self.reasoning.context == "current_turn" else 0

@@ -8,7 +8,7 @@ from jaxserve.server.streaming import Json
 from jaxserve.text.messages import merged, text_part
 
 
-class Conversation:
+class ConversationBuilder:
     """Adjacent thoughts, texts and calls of the assistant form one turn."""
 
     def __init__(self) -> None:

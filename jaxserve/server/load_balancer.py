@@ -1,47 +1,17 @@
-"""Which GPUs each replica gets, and which replica a prompt goes to."""
+"""Which replica a prompt goes to."""
 
 import collections
 import itertools
-import os
-import shutil
-import subprocess
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 
 from jaxserve.engine.request import Request
-from jaxserve.errors import StartupError
 
 _BLOCK = 64  # tokens under one hash
 # To save this much prefill, a replica may be one request busier than another, and so on up to the most.
 _TOKENS_PER_REQUEST, _MOST_LEAD = 256, 8
 
 
-def visible_gpus() -> list[str]:
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        return []
-    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu for gpu in named.replace(" ", "").split(",") if gpu not in ("", "-1")]
-    if shutil.which("nvidia-smi"):  # By UUID, because CUDA and nvidia-smi may number the GPUs differently.
-        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        words = subprocess.run(command, capture_output=True, text=True).stdout.split()
-        if found := [word for word in words if word.startswith("GPU-")]:
-            return found
-    return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
-
-
-def assign_gpus(gpus: Sequence[str], each: int, count: int) -> list[dict[str, str]]:
-    """The variables of each replica."""
-    if not gpus:
-        return [{}] * count
-    if count * each > len(gpus):
-        raise StartupError(
-            f"{count} replicas x --tensor-parallel-size {each} needs {count * each} GPUs, not {len(gpus)}. "
-            "Check CUDA_VISIBLE_DEVICES."
-        )
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + each])} for start in range(0, count * each, each)]
-
-
-class Placement:
+class LoadBalancer:
     """It guesses each replica's cache from the prompts that it sent there, so a wrong guess costs only time."""
 
     def __init__(self, replicas: int, cache_tokens: int) -> None:
@@ -73,7 +43,7 @@ class Placement:
 
 
 def _prefix_hashes(request: Request) -> list[int]:
-    """Apart for each adapter and salt, as in the cache. So placement says nothing of what another tenant sent."""
+    """Apart for each adapter and salt, as in the cache. So the choice says nothing of what another tenant sent."""
     prompt, hashes = request.prompt, [hash((request.cache_salt, request.adapter and request.adapter.id))]
     for end in range(_BLOCK, len(prompt) + 1, _BLOCK):
         hashes.append(hash((hashes[-1], *prompt[end - _BLOCK : end])))

@@ -54,7 +54,7 @@ T = TypeVar("T")
 _List = Annotated[list[T], Field(strict=False, fail_fast=True)]  # A tuple, a set or a range will do.
 _TokenId = Annotated[int, pydantic.BeforeValidator(whole)]
 _Text = Annotated[str, Field(min_length=1, max_length=1024)]
-_BOOLEAN, _COUNT = "true or false", "an integer of at least 0"
+BOOLEAN, COUNT = "true or false", "an integer of at least 0"
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -68,13 +68,13 @@ class SamplingParams(LogitsParams):
     seed: int | None = parameter("a signed 64-bit integer", ge=-(2**63), lt=2**63)
     # None is all the room that is left. Unset is the same for a chat, and 16 for a raw completion.
     max_tokens: pydantic.PositiveInt | Unset | None = parameter("an integer of at least 1", Unset.UNSET)
-    min_tokens: int = parameter(_COUNT, 0, ge=0)
+    min_tokens: int = parameter(COUNT, 0, ge=0)
     stop: _Text | Annotated[_List[_Text], Field(max_length=256)] | None = parameter(
         "a string of 1 to 1024 characters, or a list of up to 256"
     )
     stop_token_ids: _List[_TokenId] | None = parameter("a list of token ids")
-    ignore_eos: bool = parameter(_BOOLEAN, False)
-    include_stop_str_in_output: bool = parameter(_BOOLEAN, False)
+    ignore_eos: bool = parameter(BOOLEAN, False)
+    include_stop_str_in_output: bool = parameter(BOOLEAN, False)
     logit_bias: Annotated[dict[_TokenId, Annotated[float, Field(ge=-math.inf)]], Field(strict=False)] | None = (
         parameter("a mapping of token ids to numbers")
     )
@@ -82,28 +82,20 @@ class SamplingParams(LogitsParams):
     bad_words: _List[Annotated[_Text, Field(pattern=r"\S")]] | None = parameter(
         "up to 1024 strings of up to 1024 characters, none blank", max_length=1024
     )
-    logprobs: int | None = parameter(_COUNT, ge=0)
-    prompt_logprobs: int | None = parameter(_COUNT, ge=0)
-    skip_special_tokens: bool | None = parameter(_BOOLEAN)
-    detokenize: bool = parameter(_BOOLEAN, True)
+    logprobs: int | None = parameter(COUNT, ge=0)
+    prompt_logprobs: int | None = parameter(COUNT, ge=0)
+    skip_special_tokens: bool | None = parameter(BOOLEAN)
+    detokenize: bool = parameter(BOOLEAN, True)
     truncate_prompt_tokens: pydantic.PositiveInt | Literal[-1] | None = parameter("an integer of at least 1, or -1")
     truncation_side: Literal["left", "right"] | None = parameter("left or right")
     structured_outputs: StructuredOutputsParams | None = parameter("a StructuredOutputsParams")
     thinking_token_budget: int | None = parameter("a 64-bit integer of at least 0", ge=0, lt=2**63)
     # In vLLM it matters only to tokenizers that jaxserve does not load.
-    spaces_between_special_tokens: bool = parameter(_BOOLEAN, True)
+    spaces_between_special_tokens: bool = parameter(BOOLEAN, True)
     output_kind: RequestOutputKind = parameter("a RequestOutputKind", RequestOutputKind.CUMULATIVE)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(SamplingParams):
-            if (value := getattr(self, field.name)) is None and field.name != "max_tokens":
-                setattr(self, field.name, field.default)
-            elif value is not field.default:
-                try:
-                    setattr(self, field.name, _validator(field.name).validate_python(whole(without_arrays(value))))
-                except pydantic.ValidationError:
-                    rule = f"{field.name} must be {field.metadata['accepts']}"
-                    raise RequestError(f"{rule}, not {value!r:.100}.", field.name).logged_as(f"{rule}.") from None
+        check_fields(self, may_be_none="max_tokens")
         if isinstance(self.max_tokens, int) and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).", "min_tokens")
         if self.n > 1 and self.temperature is not None and self.temperature < GREEDY_BELOW:
@@ -119,12 +111,27 @@ class SamplingParams(LogitsParams):
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
 
-def checked_type(name: str) -> Any:
-    """What validates that field of `SamplingParams`, and describes it in /openapi.json."""
-    field = SamplingParams.__dataclass_fields__[name]
+def check_fields(params: Any, *, may_be_none: str = "") -> None:
+    """Validates and converts each `parameter` of a dataclass, in place. None stands for a field's default."""
+    for field in dataclasses.fields(params):
+        if not field.metadata:  # A subclass's own.
+            continue
+        if (value := getattr(params, field.name)) is None and field.name != may_be_none:
+            value = field.default
+        elif value is not field.default:
+            try:
+                value = _validator(field).validate_python(whole(without_arrays(value)))
+            except pydantic.ValidationError:
+                rule = f"{field.name} must be {field.metadata['accepts']}"
+                raise RequestError(f"{rule}, not {value!r:.100}.", field.name).logged_as(f"{rule}.") from None
+        vars(params)[field.name] = value  # It may be frozen.
+
+
+def checked_type(field: dataclasses.Field[Any]) -> Any:
+    """What validates a `parameter`, and describes it in /openapi.json."""
     return Annotated[field.type, Field(description=field.metadata["accepts"], **field.metadata["bounds"])]
 
 
 @functools.cache
-def _validator(name: str) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(checked_type(name), config=pydantic.ConfigDict(strict=True))
+def _validator(field: dataclasses.Field[Any]) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(checked_type(field), config=pydantic.ConfigDict(strict=True))

@@ -6,13 +6,15 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from pydantic import PositiveInt
 
 from jaxserve.config.pooling import Pooling
+from jaxserve.engine.logits_params import parameter
 from jaxserve.errors import RequestError, StartupError, did_you_mean
-from jaxserve.text.params import is_integer
+from jaxserve.text.params import BOOLEAN, COUNT, check_fields
 from jaxserve.text.prompts import Prompt
 from jaxserve.text.reply import Reply
 from jaxserve.text.tokenizer import MARK
@@ -30,27 +32,18 @@ _CUTS = ("max_tokens_per_query", "max_tokens_per_doc")
 class PoolingParams:
     """For `LLM.embed` and `LLM.score`. `None` leaves a value to the checkpoint and `--pooler-config`."""
 
-    dimensions: int | None = None
-    use_activation: bool | None = None  # unit length for a vector, and the sigmoid for a score
-    normalize: bool | None = None  # vLLM's older name for it
-    truncate_prompt_tokens: int | None = None  # -1 is the context length
-    prompt_name: str | None = None  # one of the checkpoint's prompts, such as "query"
-    instruction: str | None = None  # such a prompt, written out
-    add_special_tokens: bool = True
-    max_tokens_per_query: int = 0  # This and the next cut the two sides of a score. 0 is no limit.
-    max_tokens_per_doc: int = 0
+    dimensions: int | None = parameter("an integer of at least 1", ge=1)
+    use_activation: bool | None = parameter(BOOLEAN)  # unit length for a vector, and the sigmoid for a score
+    normalize: bool | None = parameter(BOOLEAN)  # vLLM's older name for it
+    truncate_prompt_tokens: PositiveInt | Literal[-1] | None = parameter("an integer of at least 1, or -1")
+    prompt_name: str | None = parameter("a string")  # one of the checkpoint's prompts, such as "query"
+    instruction: str | None = parameter("a string")  # such a prompt, written out
+    add_special_tokens: bool = parameter(BOOLEAN, True)
+    max_tokens_per_query: int = parameter(COUNT, 0, ge=0)  # This and the next cut a score's sides. 0 is no limit.
+    max_tokens_per_doc: int = parameter(COUNT, 0, ge=0)
 
     def __post_init__(self) -> None:
-        for name in ("dimensions", "truncate_prompt_tokens"):
-            count = getattr(self, name)
-            if count is not None and not (is_integer(count) and (count > 0 or (count == -1 and name != "dimensions"))):
-                raise RequestError(f"{name} must be a positive integer, not {count!r}.", name)
-        for name in _CUTS:
-            if not is_integer(count := getattr(self, name)) or count < 0:
-                raise RequestError(f"{name} must be a positive integer or 0, not {count!r}.", name)
-        for name, kind in (("use_activation", bool), ("normalize", bool), ("prompt_name", str), ("instruction", str)):
-            if not isinstance(getattr(self, name), kind | None):
-                raise RequestError(f"{name} must be of type {kind.__name__}, not {getattr(self, name)!r}.", name)
+        check_fields(self)
         if {self.use_activation, self.normalize} == {True, False}:
             raise RequestError("normalize is another name for use_activation, and the two differ.", "normalize")
         if self.prompt_name is not None and self.instruction is not None:
@@ -228,7 +221,7 @@ class Pooler:
         if keep is not None and keep > limit:
             message = f"truncate_prompt_tokens ({keep}) exceeds the maximum context length of {limit} tokens."
             raise RequestError(message, "truncate_prompt_tokens")
-        return limit if keep is None or keep == -1 else int(keep)
+        return limit if keep is None or keep == -1 else keep
 
     def _prompt(self, params: PoolingParams) -> str:
         name, prompts = params.prompt_name, self.pooling.prompts

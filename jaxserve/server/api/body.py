@@ -121,7 +121,8 @@ class Body(Strict):
 
 def with_sampling_fields(base: type[Body], names: Iterable[str]) -> Any:
     """Those of `SamplingParams`. It checks them itself, so that HTTP and the library refuse the same things."""
-    fields: Any = {name: (pydantic.SkipValidation[checked_type(name)], None) for name in names}  # type: ignore[misc]
+    declared = SamplingParams.__dataclass_fields__
+    fields: Any = {name: (Annotated[checked_type(declared[name]), pydantic.SkipValidation], None) for name in names}
     return pydantic.create_model("SamplingFields", __base__=base, **fields)
 
 

@@ -7,7 +7,8 @@ import paths. Other submodules are internal.
 from jaxserve.errors import GenerationError, JaxserveError, RequestError, StartupError
 from jaxserve.inputs import TextPrompt, TokensPrompt
 from jaxserve.offline.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
-from jaxserve.offline.llm import LLM, generate
+from jaxserve.offline.llm import LLM
+from jaxserve.offline.one_call import generate
 from jaxserve.offline.outputs import CompletionOutput, RequestOutput
 from jaxserve.offline.pooling import EmbeddingRequestOutput, ScoringRequestOutput
 from jaxserve.text.grammar.structured import StructuredOutputsParams

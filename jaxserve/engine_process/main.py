@@ -24,7 +24,6 @@ from jaxserve.engine_process.memory import MemoryGauge
 from jaxserve.errors import JaxserveError, RequestError, explaining_out_of_memory
 from jaxserve.logs import REPLICA_VARIABLE, take_over_logs
 from jaxserve.text.grammar.guide import GuideSpec, ReplyGuide, Vocabulary
-from jaxserve.text.salts import salted
 
 logger = logging.getLogger(__name__)
 
@@ -129,16 +128,12 @@ class _Dispatcher:
         self._outbox.send(wire.Return(pickle.dumps(outcome)))
 
     def add(self, requests: list[Request], spec: GuideSpec | None) -> None:
-        def guide(request: Request) -> ReplyGuide:
-            assert spec is not None
-            with salted(request.cache_salt):
-                return ReplyGuide(spec, self._vocabulary, request.sampling.end_ids)
-
         if spec is None or spec.grammar is None:
             for request in requests:
-                self._join(request, guide(request) if spec else None)
+                self._join(request, ReplyGuide(spec, self._vocabulary, request) if spec else None)
             return
-        guides = self._compilers.submit(lambda: list(map(guide, requests)))  # One thread, or samples would take all.
+        # On one thread, or samples would take all.
+        guides = self._compilers.submit(lambda: [ReplyGuide(spec, self._vocabulary, request) for request in requests])
         self._compiling |= dict.fromkeys((request.id for request in requests), guides)
         guides.add_done_callback(lambda _: self._commands.put(wire.Command("add_guided", (requests, guides))))
 
@@ -147,8 +142,7 @@ class _Dispatcher:
             if not self._compiling.pop(request.id, None):  # It was aborted.
                 continue
             if error := guides.exception():
-                failed = Update(request.id, [], finish_reason="error", error=f"The grammar failed to compile: {error}")
-                self.report([failed])
+                self._fail(request, f"The grammar failed to compile: {error}")
             else:
                 self._join(request, guides.result()[at])
 
@@ -156,8 +150,10 @@ class _Dispatcher:
         try:
             self._engine.add(request, guide)
         except RequestError as error:
-            refused = Update(request.id, [], finish_reason="error", error=str(error), error_param=error.param)
-            self._outbox.send(wire.Progress([refused], self._engine.stats()))
+            self._fail(request, str(error), error.param)
+
+    def _fail(self, request: Request, message: str, param: str | None = None) -> None:
+        self.report([Update(request.id, [], finish_reason="error", error=message, error_param=param)])
 
 
 def _profile(folder: Path | None) -> None:

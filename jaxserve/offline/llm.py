@@ -1,20 +1,18 @@
-"""The library: vLLM's `LLM`, and `generate` for a reply in one call."""
+"""The library: vLLM's `LLM`."""
 
 import copy
 import dataclasses
 import functools
-import gc
 import os
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from jaxserve.config import EngineConfig
-from jaxserve.config.options import build_config, options_of
+from jaxserve.config.options import build_config
 from jaxserve.engine.request import Adapter
-from jaxserve.errors import GenerationError, RequestError, did_you_mean
+from jaxserve.errors import GenerationError, RequestError
 from jaxserve.inputs import PromptType
 from jaxserve.logs import show_logs, shows_bars
 from jaxserve.lora.cache import AdapterCache
@@ -22,9 +20,17 @@ from jaxserve.lora.request import LoRARequest
 from jaxserve.offline import pooling
 from jaxserve.offline.local_engine import LocalEngine
 from jaxserve.offline.metrics import Metric, snapshot
-from jaxserve.offline.outputs import CompletionOutput, RequestOutput, request_output
-from jaxserve.offline.prompts import Conversation, GivenPrompt, PromptReader, for_each_prompt, one_for_each
-from jaxserve.text.params import SamplingParams, without_arrays
+from jaxserve.offline.outputs import RequestOutput, request_output
+from jaxserve.offline.prompts import (
+    Conversation,
+    GivenPrompt,
+    PromptReader,
+    as_list,
+    for_each_prompt,
+    one_for_each,
+    params_for_each,
+)
+from jaxserve.text.params import SamplingParams
 from jaxserve.text.pooling import PoolingParams
 from jaxserve.text.reply import Delta, Reply
 from jaxserve.text.template import Chat
@@ -60,13 +66,12 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt. Plain text for a chat model becomes a user's message, unless `raw` or scored."""
-        listed = [prompts] if isinstance(prompts, str | Mapping) else list(without_arrays(prompts))
-        given = for_each_prompt(GivenPrompt.read, listed)
+        given = for_each_prompt(GivenPrompt.read, as_list(prompts))
         if priority is not None and (not isinstance(priority, list | tuple) or len(priority) != len(given)):
             raise RequestError(
                 f"priority must be a list with a number for each of the {len(given)} prompts.", "priority"
             )
-        each = _params_for_each(sampling_params, len(given))
+        each = params_for_each(sampling_params, len(given), SamplingParams, "sampling_params")
         adapters, ranks = self._adapters_for_each(lora_request, len(given)), priority or [0] * len(given)
         groups = for_each_prompt(functools.partial(self._replies, raw=raw), given, each, adapters, ranks)
         return self._run(groups, [prompt.text for prompt in given], use_tqdm)
@@ -105,7 +110,7 @@ class LLM:
             return str(prompt.content), self._frontend.start_replies(prompt, params)
 
         conversations: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        each = _params_for_each(sampling_params, len(conversations))
+        each = params_for_each(sampling_params, len(conversations), SamplingParams, "sampling_params")
         started = for_each_prompt(start, conversations, each, self._adapters_for_each(lora_request, len(each)))
         return self._run([group for _, group in started], [text for text, _ in started], use_tqdm)
 
@@ -119,7 +124,7 @@ class LLM:
         lora_request: Adapters = None,
     ) -> list[pooling.EmbeddingRequestOutput]:
         """A vector for each prompt, in `outputs.embedding`."""
-        listed = [prompts] if isinstance(prompts, str | Mapping) else list(without_arrays(prompts))
+        listed = as_list(prompts)
         adapters = self._adapters_for_each(lora_request, len(listed))
         return pooling.embed(self._local, listed, adapters, pooling_params, truncate_prompt_tokens, use_tqdm)
 
@@ -222,85 +227,3 @@ class LLM:
             summary = f"{len(failed)} of {count} replies failed; this error's `outputs` has all results."
             raise GenerationError(f"{summary} Prompt {failed[0][0]}: {failed[0][1]}", outputs)
         return outputs
-
-
-def _params_for_each(params: Params, count: int) -> list[SamplingParams]:
-    given = SamplingParams() if params is None else params
-    return one_for_each(given, count, SamplingParams, "sampling_params", "SamplingParams")
-
-
-_last_engine: list[tuple[dict[str, Any], LLM]] = []  # at most one, with the options that made it
-_last_engine_lock = threading.Lock()
-
-
-def generate(
-    model: str | os.PathLike[str],
-    prompt: PromptType | Conversation | Sequence[PromptType] | Sequence[Conversation],
-    *,
-    raw: bool = False,
-    tools: Sequence[Mapping[str, Any]] | None = None,
-    tool_choice: str | Mapping[str, Any] | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    use_tqdm: bool = True,
-    **options: Any,
-) -> Any:
-    """Gives a `CompletionOutput` for a prompt or a conversation, and a list of them for a list.
-
-    `options` are those of `SamplingParams` and of `LLM`. The engine is kept for the next call with the same ones.
-    """
-    sampling_names = {field.name for field in dataclasses.fields(SamplingParams)}
-    for name in options.keys() - (known := sampling_names | options_of(EngineConfig).keys()):
-        raise RequestError(f"Unknown option {name}.{did_you_mean(name, known)}", name)
-    params = SamplingParams(**{name: options.pop(name) for name in sampling_names & options.keys()})
-    if params.n != 1:
-        raise RequestError("generate gives one reply to a prompt. For n above 1, use LLM.generate.", "n")
-    if params.prompt_logprobs is not None:
-        raise RequestError("generate's reply has no prompt_logprobs. Use LLM.generate.", "prompt_logprobs")
-
-    is_single = isinstance(prompt, str | Mapping) or _is_conversation(prompt)
-    prompts: list[Any] = [prompt] if is_single else list(prompt)
-    is_chat = bool(tools or tool_choice or chat_template_kwargs) or any(map(_is_conversation, prompts))
-    if is_chat and raw:
-        raise RequestError("raw=True skips the template that messages, tools and chat_template_kwargs need.", "raw")
-    llm = _engine_for({"model": model, **options})
-    if is_chat and prompts:
-        conversations = for_each_prompt(lambda each: _as_conversation(llm, each), prompts)
-        results = llm.chat(
-            conversations,
-            params,
-            use_tqdm=use_tqdm,
-            tools=tools,
-            tool_choice=tool_choice,
-            chat_template_kwargs=chat_template_kwargs,
-        )
-    else:
-        results = llm.generate(prompts, params, use_tqdm=use_tqdm, raw=raw)
-    replies: list[CompletionOutput] = [result.outputs[0] for result in results]
-    return replies[0] if is_single else replies
-
-
-def _is_conversation(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping) and "role" in prompt[0]
-
-
-def _as_conversation(llm: LLM, prompt: Any) -> Conversation:
-    if _is_conversation(prompt):
-        return prompt
-    given = GivenPrompt.read(prompt)
-    if given.cache_salt is not None:
-        raise RequestError("cache_salt cannot be combined with tools or chat_template_kwargs.", "cache_salt")
-    if not isinstance(given.content, str) or llm._frontend.prompts.is_templated(given.content):
-        message = (
-            "tools and chat_template_kwargs need plain text or messages, not ids or text that is already templated."
-        )
-        raise RequestError(message, "prompt")
-    return given.as_message()
-
-
-def _engine_for(options: dict[str, Any]) -> LLM:
-    with _last_engine_lock:
-        if not _last_engine or _last_engine[0][0] != options:
-            _last_engine.clear()
-            gc.collect()  # The next engine is sized from the memory that this one gives back.
-            _last_engine.append((copy.deepcopy(options), LLM(**options)))
-        return _last_engine[0][1]

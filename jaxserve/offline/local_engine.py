@@ -22,7 +22,6 @@ from jaxserve.server.metrics import Metrics
 from jaxserve.text.frontend import Frontend
 from jaxserve.text.grammar.guide import ReplyGuide
 from jaxserve.text.reply import Delta, Reply
-from jaxserve.text.salts import salted
 from jaxserve.weights.hub import find_checkpoint
 
 T = TypeVar("T")
@@ -100,9 +99,7 @@ class LocalEngine:
         job = Job(groups, {}, on_delta)
         for reply in job.replies:
             if spec := reply.spec.guide:
-                request = reply.request
-                with salted(request.cache_salt):
-                    job.guides[request.id] = ReplyGuide(spec, self.frontend.vocabulary, request.sampling.end_ids)
+                job.guides[reply.request.id] = ReplyGuide(spec, self.frontend.vocabulary, reply.request)
         return job
 
     def submit(self, job: Job) -> None:

@@ -10,7 +10,7 @@ from jaxserve.engine.request import Adapter
 from jaxserve.errors import GenerationError, RequestError
 from jaxserve.logs import shows_bars
 from jaxserve.offline.local_engine import LocalEngine
-from jaxserve.offline.prompts import GivenPrompt, for_each_prompt, one_for_each
+from jaxserve.offline.prompts import GivenPrompt, for_each_prompt, params_for_each
 from jaxserve.text.params import SamplingParams, without_arrays
 from jaxserve.text.pooling import PoolingParams
 from jaxserve.text.prompts import Prompt
@@ -59,7 +59,7 @@ def embed(
     use_tqdm: bool,
 ) -> list[EmbeddingRequestOutput]:
     pooler = local.frontend.pooler
-    each = [_truncating(one, truncate) for one in _params_for_each(params, len(prompts))]
+    each = _params_for_each(params, len(prompts), truncate)
 
     def read(prompt: Any, params: PoolingParams, adapter: Adapter | None) -> Prompt:
         if (given := GivenPrompt.read(prompt)).images:
@@ -89,7 +89,7 @@ def score(
     use_tqdm: bool,
 ) -> list[ScoringRequestOutput]:
     pooler, (queries, documents) = local.frontend.pooler, map(_texts, sides)
-    params = _truncating(_params_for_each(params, 1)[0], truncate)
+    (params,) = _params_for_each(params, 1, truncate)
     prompts = [
         Prompt(ids, adapter=adapter, is_pooled=True) for ids in pooler.to_score(queries, documents, params, template)
     ]
@@ -102,13 +102,9 @@ def score(
     return outputs
 
 
-def _params_for_each(params: Any, count: int) -> list[PoolingParams]:
-    given = PoolingParams() if params is None else params
-    return one_for_each(given, count, PoolingParams, "pooling_params", "PoolingParams")
-
-
-def _truncating(params: PoolingParams, truncate: int | None) -> PoolingParams:
-    return params if truncate is None else dataclasses.replace(params, truncate_prompt_tokens=truncate)
+def _params_for_each(given: Any, count: int, truncate: int | None) -> list[PoolingParams]:
+    each = params_for_each(given, count, PoolingParams, "pooling_params")
+    return each if truncate is None else [dataclasses.replace(one, truncate_prompt_tokens=truncate) for one in each]
 
 
 def _texts(given: Any) -> Sequence[str]:

@@ -73,6 +73,10 @@ class PromptReader:
         return builder.chat(Chat(given.as_message(with_images=not marks), marks_images=marks))
 
 
+def as_list(prompts: Any) -> list[Any]:
+    return [prompts] if isinstance(prompts, str | Mapping) else list(without_arrays(prompts))
+
+
 def for_each_prompt(function: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
     """`map`, with the prompt's index in any error about one of several."""
     results = []
@@ -91,6 +95,10 @@ def one_for_each(given: Any, count: int, kind: Any, param: str, described: str) 
     if len(each) != count or not all(isinstance(one, kind) for one in each):
         raise RequestError(f"{param} must be one {described}, or one for each of the {count} prompts.", param)
     return each
+
+
+def params_for_each(given: Any, count: int, kind: type[T], param: str) -> list[T]:
+    return one_for_each(kind() if given is None else given, count, kind, param, kind.__name__)
 
 
 def _token_ids(given: Any) -> list[int]:

@@ -17,9 +17,7 @@ from jaxserve.weights.hub import find_checkpoint
 
 def serve(config: ServerConfig) -> None:
     tls = tls_context(config)
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(0)
-    )  # Until it serves. A container's first process has no default.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until it serves. A container's first process has none.
     _ = config.api_keys, config.adapters  # A blank key, or a bad entry, is refused before minutes of loading.
     # The engine's process imports JAX while the hub is asked, and loads while the tokenizer does.
     with bind(config) as listener, contextlib.closing(EngineClient(config)) as engine:

@@ -22,6 +22,8 @@ _PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 
 _PER_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")  # by level
 
+_Kind = type[GaugeMetricFamily | CounterMetricFamily]
+
 
 class Histogram:
     """Only the event loop observes and collects, so this needs none of the library's locks."""
@@ -111,7 +113,7 @@ class ReplicaMetrics:
             "enable_prefix_caching": str(self._config.enable_prefix_caching),
             "gpu_memory_utilization": str(self._config.gpu_memory_utilization),
         }
-        yield self._series(gauge, "cache_config_info", "The KV cache's size and flags, in its labels.", 1, cache)
+        yield self._series(gauge, "cache_config_info", "The KV cache's size and flags, in its labels.", 1, **cache)
         replaced = len(self._limits.replaced_kernels)
         yield self._series(gauge, "replaced_kernels", "Kernels that failed the start-up check.", replaced)
         if adapters := self._limits.adapters:  # llm-d routes by its labels, and takes the series with the latest time.
@@ -120,7 +122,7 @@ class ReplicaMetrics:
                 "running_lora_adapters": ",".join(stats.running_adapters),
                 "waiting_lora_adapters": ",".join(stats.waiting_adapters),
             }
-            yield self._series(gauge, "lora_requests_info", "The adapters in use, in its labels.", time.time(), in_use)
+            yield self._series(gauge, "lora_requests_info", "The adapters in use, as labels.", time.time(), **in_use)
         accepted = stats.accepted_by_position
         for kind, name, description, value in (
             (gauge, "engine_up", "0 while this replica of the engine restarts.", stats.up),
@@ -150,45 +152,29 @@ class ReplicaMetrics:
         ):
             yield self._series(kind, name, description, value)
         by_position = {str(position): count for position, count in enumerate(accepted or [0])}
-        yield self._counts("spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted.", "position", by_position)
-        yield self._counts("request_success", "Finished requests.", "finished_reason", self.finished)
-        yield self._counts("admission_rejections", "Requests refused by a queue's limit.", "reason", self.rejections)
         sources = {"local_compute": self.prompt_tokens - self.cached_tokens, "local_cache_hit": self.cached_tokens}
-        yield self._counts("prompt_tokens_by_source", "Prompt tokens.", "source", sources | {"external_kv_transfer": 0})
-        yield self._counts("prompt_tokens_cached_by_source", "Cached ones.", "source", {"device": self.cached_tokens})
         sleep = {state: int(level == stats.sleep_level) for level, state in enumerate(_SLEEP_STATES)}
-        for name, description, label, values in (
-            ("engine_sleep_state", "1 for the state that the engine is in.", "sleep_state", sleep),
-            ("num_requests_waiting_by_reason", "The queue.", "reason", {"capacity": stats.waiting, "deferred": 0}),
-            ("device_memory_used_bytes", "In use.", "device", {name: used for name, used, _ in stats.memory.devices}),
-            ("device_memory_limit_bytes", "Usable.", "device", {name: most for name, _, most in stats.memory.devices}),
+        devices, queue = stats.memory.devices, {"capacity": stats.waiting, "deferred": 0}
+        for kind, name, description, label, values in (
+            (counter, "spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted.", "position", by_position),
+            (counter, "request_success", "Finished requests.", "finished_reason", self.finished),
+            (counter, "admission_rejections", "Requests refused by a queue's limit.", "reason", self.rejections),
+            (counter, "prompt_tokens_by_source", "Prompt tokens.", "source", sources | {"external_kv_transfer": 0}),
+            (counter, "prompt_tokens_cached_by_source", "Cached ones.", "source", {"device": self.cached_tokens}),
+            (gauge, "engine_sleep_state", "1 for the state that the engine is in.", "sleep_state", sleep),
+            (gauge, "num_requests_waiting_by_reason", "The queue.", "reason", queue),
+            (gauge, "device_memory_used_bytes", "In use.", "device", {name: used for name, used, _ in devices}),
+            (gauge, "device_memory_limit_bytes", "Usable.", "device", {name: most for name, _, most in devices}),
         ):
-            yield self._counts(name, description, label, values, gauge)
+            family = kind(f"vllm:{name}", description, labels=[*self._labels, label])
+            for key, count in values.items():
+                family.add_metric([*self._labels.values(), key], count)
+            yield family
         yield Histogram.of_steps(stats).family(self._labels)
         yield from (each.family(self._labels) for each in vars(self).values() if isinstance(each, Histogram))
 
-    def _series(
-        self,
-        kind: type[GaugeMetricFamily | CounterMetricFamily],
-        name: str,
-        description: str,
-        value: float,
-        more_labels: dict[str, str] | None = None,
-    ) -> Metric:
-        labels = self._labels | (more_labels or {})
+    def _series(self, kind: _Kind, name: str, description: str, value: float, **more_labels: str) -> Metric:
+        labels = self._labels | more_labels
         family = kind(f"vllm:{name}", description, labels=list(labels))
         family.add_metric(list(labels.values()), value)
-        return family
-
-    def _counts(
-        self,
-        name: str,
-        description: str,
-        label: str,
-        counts: Mapping[str, int],
-        kind: type[GaugeMetricFamily | CounterMetricFamily] = CounterMetricFamily,
-    ) -> Metric:
-        family = kind(f"vllm:{name}", description, labels=[*self._labels, label])
-        for value, count in counts.items():
-            family.add_metric([*self._labels.values(), value], count)
         return family

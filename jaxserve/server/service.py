@@ -20,10 +20,10 @@ from jaxserve.server.metrics import Metrics
 from jaxserve.server.request import GenerationRequest
 from jaxserve.server.store import ResponseStore
 from jaxserve.server.threads import HandlerPool
-from jaxserve.text.frontend import Frontend, check_cache_salt
+from jaxserve.text.frontend import Frontend
 from jaxserve.text.prompts import Prompt
 from jaxserve.text.reply import Delta, Reply
-from jaxserve.text.salts import salted
+from jaxserve.text.salts import check_cache_salt, salted
 from jaxserve.text.template import Chat
 
 _UPDATES_PER_TURN = 64  # A client that has fallen far behind takes turns with the others.

@@ -22,7 +22,7 @@ from jaxserve.text.params import GREEDY_BELOW, SamplingParams, Unset, is_integer
 from jaxserve.text.pooling import Pooler
 from jaxserve.text.prompts import Prompt, PromptBuilder
 from jaxserve.text.reply import Reply
-from jaxserve.text.salts import salted
+from jaxserve.text.salts import check_cache_salt, salted
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.weights.hub import Checkpoint
 
@@ -30,13 +30,6 @@ logger = logging.getLogger(__name__)
 
 _RAW_MAX_TOKENS = 16
 _LONGEST_GENERATION_PROMPT = 32  # tokens
-
-
-def check_cache_salt(salt: str | None) -> None:
-    if salt is not None and not (
-        isinstance(salt, str) and len(salt) <= 1024 and salt.encode(errors="replace").decode() == salt
-    ):
-        raise RequestError("cache_salt must be text of at most 1024 characters.", "cache_salt")
 
 
 class Frontend:

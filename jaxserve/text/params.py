@@ -95,7 +95,7 @@ class SamplingParams(LogitsParams):
     output_kind: RequestOutputKind = parameter("a RequestOutputKind", RequestOutputKind.CUMULATIVE)
 
     def __post_init__(self) -> None:
-        check_fields(self, may_be_none="max_tokens")
+        check_fields(self, SamplingParams, may_be_none="max_tokens")
         if isinstance(self.max_tokens, int) and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).", "min_tokens")
         if self.n > 1 and self.temperature is not None and self.temperature < GREEDY_BELOW:
@@ -111,11 +111,9 @@ class SamplingParams(LogitsParams):
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
 
-def check_fields(params: Any, *, may_be_none: str = "") -> None:
-    """Validates and converts each `parameter` of a dataclass, in place. None stands for a field's default."""
-    for field in dataclasses.fields(params):
-        if not field.metadata:  # A subclass's own.
-            continue
+def check_fields(params: Any, kind: Any, *, may_be_none: str = "") -> None:
+    """Validates and converts each `parameter` of the dataclass `kind`, in place. None stands for its default."""
+    for field in dataclasses.fields(kind):
         if (value := getattr(params, field.name)) is None and field.name != may_be_none:
             value = field.default
         elif value is not field.default:

@@ -43,7 +43,7 @@ class PoolingParams:
     max_tokens_per_doc: int = parameter(COUNT, 0, ge=0)
 
     def __post_init__(self) -> None:
-        check_fields(self)
+        check_fields(self, PoolingParams)
         if {self.use_activation, self.normalize} == {True, False}:
             raise RequestError("normalize is another name for use_activation, and the two differ.", "normalize")
         if self.prompt_name is not None and self.instruction is not None:

@@ -6,9 +6,18 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from jaxserve.errors import RequestError
+
 T = TypeVar("T")
 
 _salt = contextvars.ContextVar[str | None]("salt", default=None)
+
+
+def check_cache_salt(salt: str | None) -> None:
+    if salt is not None and not (
+        isinstance(salt, str) and len(salt) <= 1024 and salt.encode(errors="replace").decode() == salt
+    ):
+        raise RequestError("cache_salt must be text of at most 1024 characters.", "cache_salt")
 
 
 @contextlib.contextmanager

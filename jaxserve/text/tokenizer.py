@@ -34,10 +34,9 @@ class Tokenizer:
         self._backend = self.hf.backend_tokenizer
         self._backend.no_truncation()  # Either setting, left in a tokenizer.json, would change prompts in silence.
         self._backend.no_padding()
-        self.added = {token_id: token.content for token_id, token in self._backend.get_added_tokens_decoder().items()}
-        self.special_ids = frozenset(
-            token_id for token_id, token in self._backend.get_added_tokens_decoder().items() if token.special
-        )
+        added = self._backend.get_added_tokens_decoder()
+        self.added = {token_id: token.content for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.bos_id: int | None = self.hf.bos_token_id
         self.eos_id: int | None = self.hf.eos_token_id
         self._is_byte_level = "ByteLevel" in repr(self._backend.decoder)

@@ -106,7 +106,7 @@ def test_the_library_gives_the_servers_ids_and_fields(shared_models, name):
         reply = jaxserve.generate(folder, request["messages"], use_tqdm=False, **chat, **options)
         assert fields(reply).items() <= case["expect"].items()
         assert (reply.token_ids, case["raw_output"].startswith(reply.text)) == (case["output_token_ids"], True)
-        llm = jaxserve.offline.llm._last_engine[0][1]
+        llm = jaxserve.offline.one_call._last_engine[0][1]
         (result,) = llm.chat(request["messages"], jaxserve.SamplingParams(max_tokens=1), use_tqdm=False, **chat)
         assert result.prompt_token_ids == case["prompt_token_ids"]
 

@@ -80,7 +80,7 @@ class Player:
 
     def _start(self):
         (self.reply,) = self.frontend.start_replies(self._prompt, self._params)
-        self._guide = ReplyGuide(self.reply.spec.guide, self.frontend.vocabulary, self.reply.request.sampling.end_ids)
+        self._guide = ReplyGuide(self.reply.spec.guide, self.frontend.vocabulary, self.reply.request)
         self._look()
 
     def _look(self):

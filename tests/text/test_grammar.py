@@ -53,7 +53,7 @@ def frontend_for(seeded):
 def play(frontend, wish="", seed=0, params=None, **chat):
     """Says `wish` for as long as that is allowed, and otherwise ends as soon as it may."""
     (reply,) = frontend.start_replies(frontend.prompts.chat(Chat(HELLO, **chat)), SamplingParams(**params or {}))
-    guide = ReplyGuide(reply.spec.guide, frontend.vocabulary, reply.request.sampling.end_ids)
+    guide = ReplyGuide(reply.spec.guide, frontend.vocabulary, reply.request)
     sequence, chance, wished = (
         Sequence.of(reply.request, (0, 0), 0, 1, guide),
         random.Random(seed),

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxserve.engine.guide import Constraint
+from jaxserve.engine.request import Request
 from jaxserve.errors import RequestError
 from jaxserve.text.grammar.distinct import Distinct, Spellings
 from jaxserve.text.grammar.lark import compile_grammar
 from jaxserve.text.parsing.thought import Thinking, ThoughtSplitter
-from jaxserve.text.salts import salted_cache
+from jaxserve.text.salts import salted, salted_cache
 
 if TYPE_CHECKING:  # Only a grammar needs it, so a machine that merely checks its GPU can do without.
     from llguidance import LLMatcher, LLTokenizer
@@ -86,9 +87,10 @@ class _Compilation:
 
 
 class ReplyGuide:
-    def __init__(self, spec: GuideSpec, vocabulary: Vocabulary, end_ids: frozenset[int]) -> None:
-        self._spec, self._vocabulary, self._end_ids = spec, vocabulary, end_ids
-        self._shared = vocabulary.matcher(spec.grammar) if spec.grammar else None
+    def __init__(self, spec: GuideSpec, vocabulary: Vocabulary, request: Request) -> None:
+        self._spec, self._vocabulary, self._end_ids = spec, vocabulary, request.sampling.end_ids
+        with salted(request.cache_salt):
+            self._shared = vocabulary.matcher(spec.grammar) if spec.grammar else None
         self._own: LLMatcher | None = None
         self._distinct = Distinct(vocabulary.spellings, spec.quote) if spec.distinct else None
         self._last_fork: ReplyGuide | None = None

@@ -37,7 +37,7 @@ def add_norm(
         raise ValueError(f"two branches and two other norms are the most, not {len(branches)} and {len(others)}")
     shapes = [(scalar, (1,)), *((each, x.shape[1:]) for each in (weight, update_weight, *others))]
     for branch in branches:
-        shapes += zip(branch, (x.shape, x.shape[1:], (len(x), 1)), strict=True)
+        shapes += [(branch.terms, x.shape), (branch.weight, x.shape[1:]), (branch.gate, (len(x), 1))]
     for array, shape in shapes:
         if array is not None and array.shape != shape:
             raise ValueError(f"an array of shape {array.shape} does not fit a stream of shape {x.shape}")

@@ -34,10 +34,12 @@ def skip_unless_required(variable, reason):
     pytest.skip(reason)
 
 
-def pytest_collection_finish():
-    # Each engine's start collects garbage, and tracing sets off many collections. None need visit what was imported.
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Each engine's start collects garbage, and so does tracing. Neither need visit what earlier files left."""
+    gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(50_000)
 
 
 def pytest_terminal_summary(terminalreporter, config):

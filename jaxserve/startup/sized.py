@@ -39,8 +39,8 @@ logger = logging.getLogger(__name__)
 # What hosts must agree on, beyond what shows in the capacity and the kernels.
 _SHARED_OPTIONS = (
     *("dtype", "quantization", "kv_cache_dtype", "enable_expert_parallel", "mm_encoder_tp_mode"),
-    *("runner", "convert", "task", "speculative_config", "max_logprobs", "logprobs_mode"),
-    *("max_lora_rank", "lora_target_modules", "enforce_eager", "check_kernels"),
+    *("runner", "convert", "task", "pooler_config", "override_pooler_config", "speculative_config"),
+    *("max_logprobs", "logprobs_mode", "max_lora_rank", "lora_target_modules", "enforce_eager", "check_kernels"),
 )
 
 

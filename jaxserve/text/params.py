@@ -122,7 +122,7 @@ def check_fields(params: Any, kind: Any, *, may_be_none: str = "") -> None:
             except pydantic.ValidationError:
                 rule = f"{field.name} must be {field.metadata['accepts']}"
                 raise RequestError(f"{rule}, not {value!r:.100}.", field.name).logged_as(f"{rule}.") from None
-        vars(params)[field.name] = value  # It may be frozen.
+        object.__setattr__(params, field.name, value)  # It may be frozen.
 
 
 def checked_type(field: dataclasses.Field[Any]) -> Any:

@@ -182,8 +182,8 @@ def test_gemma_on_four_a100s_has_two_all_reduces_a_layer_and_a_quarter_of_the_we
     weights = memory.argument_size_in_bytes - memory.alias_size_in_bytes
     assert weights == pytest.approx(weight_bytes(build_model(part)) / 4, rel=0.01)
     pools = {pool.sharding.shard_shape(pool.shape) for pool in jax.tree.leaves(programs.forward.cache.pools)}
-    guests = {pool.entry[1] for pool in programs.forward.cache.pools if isinstance(pool, CacheView)}
-    assert (guests, {shape[2] for shape in pools}) == ({4}, {1})  # of 16 and 4 KV heads
+    views = {pool.entry[1] for pool in programs.forward.cache.pools if isinstance(pool, CacheView)}
+    assert (views, {shape[2] for shape in pools}) == ({4}, {1})  # of 16 and 4 KV heads
     for shape in pools:
         assert {"parameter"} < makers(step.as_text(), ",".join(map(str, shape))) <= PASS_THROUGH
 
@@ -236,7 +236,7 @@ def test_sampling_with_a_top_k_reads_the_logits_once(rows, adjust):
     assert Costs(model, compiled, rows).spills() == {}
 
 
-def test_layers_that_lodge_their_caches_in_different_places_are_traced_once(shared_models):
+def test_layers_with_caches_in_different_places_are_traced_once(shared_models):
     _, capacity, programs = gpu_programs(published_config(shared_models, "gemma-4-31B-it"))
     assert capacity.pages_per_block
     assert len({program for program, *_ in programs.forward._layers}) <= 3  # sliding, full, and the last
@@ -322,7 +322,7 @@ def test_a_setups_whole_step_compiles_for_its_gpu_within_what_plan_allowed(share
 @pytest.mark.parametrize(
     ("name", "kernels"), [("Qwen3.5-2B", "triton"), ("Qwen3.5-2B", "xla"), ("gemma-4-31B-it", "xla")]
 )
-def test_no_guest_copies_its_hosts_array_in_a_burst_or_in_xlas_own_operations(shared_models, name, kernels):
+def test_no_view_copies_its_base_in_a_burst_or_in_xlas_own_operations(shared_models, name, kernels):
     whole, period = (published_config(shared_models, name, depth) for depth in (None, PERIODS[name]))
     device = dataclasses.replace(H100, memory=170 << 30, backend=Backend(kernels, 90), bandwidth=3e12)
     _, capacity, programs = gpu_programs(whole, period, device, language_model_only=True)
@@ -331,10 +331,10 @@ def test_no_guest_copies_its_hosts_array_in_a_burst_or_in_xlas_own_operations(sh
     else:
         burst = next(program for (_, repeats), program in programs.joined.decode.items() if repeats > 1)
         compiled = burst[burst.sizes[0]]
-    host = max(map(own_bytes, jax.tree.leaves(programs.forward.cache.pools)))
+    base = max(map(own_bytes, jax.tree.leaves(programs.forward.cache.pools)))
     assert capacity.pages_per_block
     assert compiled.memory_analysis().alias_size_in_bytes >= own_bytes(programs.forward.cache.pools)
-    assert compiled.memory_analysis().temp_size_in_bytes < host / 4
+    assert compiled.memory_analysis().temp_size_in_bytes < base / 4
 
 
 @pytest.mark.heavy

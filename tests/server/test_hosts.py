@@ -199,11 +199,13 @@ def test_hosts_with_different_models_refuse_to_start(seeded, edited, tmp_path):
         assert "The hosts disagree on config.json" in log
 
 
-@pytest.mark.parametrize("option", [{"quantization": "fp8"}, {"convert": "embed"}], ids=str)
+@pytest.mark.parametrize(
+    "option", [{"quantization": "fp8"}, {"convert": "embed"}, {"pooler_config": {"pooling_type": "MEAN"}}], ids=str
+)
 def test_hosts_compare_an_option_that_changes_the_model_and_not_its_sizes(option):
     device, capacity = Device("cpu", False, 0, Backend("xla")), Capacity(64, 1, 16, 16, ())
     plain, other = (_identity(EngineConfig(**each), {}, None, device, capacity) for each in ({}, option))
-    assert [name for name in plain if plain[name] != other[name]] == [f"--{name}" for name in option]
+    assert [name for name in plain if plain[name] != other[name]] == [f"--{name.replace('_', '-')}" for name in option]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from jaxserve.weights.split import MESH_AXIS
 
 Derive = Callable[[np.ndarray], np.ndarray]
 
-LARGEST = np.float32(448)
+_LARGEST = np.float32(448)
 _RUN = 1 << 18  # weights that are rounded at a time
 # Routers, gates, heads and towers stay as they are: they are small, or rounding them changes decisions.
 _PROJECTION = re.compile(r"(.*\.)?layers\.\d+\..*_proj(_qkv|_z)?")
@@ -34,12 +34,12 @@ def _in_runs(function: Derive) -> Derive:
 
 def _scales(rows: np.ndarray) -> np.ndarray:
     """From whole rows, so that the number of devices cannot change the result."""
-    scales = np.abs(rows).max(axis=1, keepdims=True) / LARGEST
+    scales = np.abs(rows).max(axis=1, keepdims=True) / _LARGEST
     return np.where(scales == 0, np.float32(1), scales)
 
 
 def _codes(rows: np.ndarray) -> np.ndarray:
-    return (rows / _scales(rows)).clip(-LARGEST, LARGEST).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    return (rows / _scales(rows)).clip(-_LARGEST, _LARGEST).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
 def _on_device(rows: jax.Array, are_cut: bool) -> dict[str, jax.Array]:
@@ -48,9 +48,9 @@ def _on_device(rows: jax.Array, are_cut: bool) -> dict[str, jax.Array]:
     top = jnp.abs(rows).max(axis=-1, keepdims=True)
     if are_cut:
         top = jnp.maximum(top, jax.lax.pmax(top, MESH_AXIS))  # A collective may drop a NaN.
-    scales = _divided(top, LARGEST)
+    scales = _divided(top, _LARGEST)
     scales = jnp.where(scales == 0, 1, scales)
-    codes = _divided(rows, scales).clip(-LARGEST, LARGEST).astype(jnp.float8_e4m3fn)
+    codes = _divided(rows, scales).clip(-_LARGEST, _LARGEST).astype(jnp.float8_e4m3fn)
     return {"values": codes.view(jnp.uint8), "scales": scales}
 
 

@@ -19,7 +19,9 @@ class TileSizes(NamedTuple):
 # By compute capability. On sm_100 and sm_103 the solve keeps to 32 rows, and the scan, whose state has 128, to 2 warps:
 # see `Backend.has_tensor_memory`.
 SIXTEEN_BIT = {
-    **dict.fromkeys((80, 86, 89), TileSizes(32, 4, 32, 4, 3, 4)),
+    80: TileSizes(32, 4, 32, 4, 3, 4),
+    86: TileSizes(32, 4, 32, 4, 3, 4),
+    89: TileSizes(32, 4, 32, 4, 3, 4),
     90: TileSizes(64, 4, 32, 4, 3, 4),
     100: TileSizes(32, 4, 16, 2, 2, 4),
     120: TileSizes(32, 4, 32, 8, 3, 4),

@@ -85,7 +85,7 @@ def test_a_fork_goes_on_as_its_guide_would_and_leaves_it_alone(frontend_for, par
     frontend, chance = frontend_for(parser), random.Random(0)
     shape = next((StructuredOutputsParams(**{key: params[key]}) for key in ("regex", "json") if key in params), None)
     reply = start(frontend, chat, structured_outputs=shape, thinking_token_budget=params.get("budget"))
-    new_guide = functools.partial(ReplyGuide, reply.spec.guide, frontend.vocabulary, reply.request.sampling.end_ids)
+    new_guide = functools.partial(ReplyGuide, reply.spec.guide, frontend.vocabulary, reply.request)
 
     def follow(guide, wished):
         steps = []

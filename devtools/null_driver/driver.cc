@@ -296,7 +296,13 @@ LIBRARY(ncclMemAlloc, (void **p, size_t n), *p = reserve(n))
 LIBRARY(ncclAllReduce, (void *, void *, size_t, int, int, void *, CUstream s), issue(s))
 LIBRARY(ncclAllGather, (void *, void *, size_t, int, void *, CUstream s), issue(s))
 LIBRARY(nvmlSystemGetDriverVersion, (char *text, unsigned n), snprintf(text, n, "580.95.05"))
-LIBRARY(nvmlDeviceGetFieldValues, (void *, int n, char *fields), for (int i = 0; i < n; i++) { memset(fields + 40 * i + 8, 0, 32); fields[40 * i + 24] = 1; })
+// XLA chooses how to all-reduce by whether a card has NVLink.
+struct NvmlField { unsigned id, scope; int64_t times[2]; int type, status; uint64_t value; };
+const unsigned kLinkCountField = 91, kUnsignedType = 1;
+LIBRARY(nvmlDeviceGetFieldValues, (void *, int n, NvmlField *fields), for (auto *f = fields; f < fields + n; f++)
+        *f = {f->id, f->scope, {}, kUnsignedType, 0, f->id == kLinkCountField ? (uint64_t)FACT(NVLINKS) : 0})
+LIBRARY(nvmlDeviceGetNvLinkState, (void *, unsigned link, int *active), *active = link < FACT(NVLINKS))
+LIBRARY(nvmlDeviceGetNvLinkCapability, (void *, unsigned, int, unsigned *has), *has = 1)
 const char *nvmlErrorString(int) { return "refused by the null driver"; }
 const char *cudaGetErrorString(int) { return "refused by the null driver"; }
 }

@@ -20,6 +20,8 @@ _GPU_OPTIONS = {
     # By default each collective ends one CUDA graph and begins another.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,COLLECTIVES",
     "xla_gpu_enable_cub_radix_sort": False,  # So would this sort, which XLA picks for some cards and sizes.
+    # And so would XLA's own all-reduce kernel, which it prefers to NCCL's on cards of sm_90 or later with NVLink.
+    "xla_gpu_experimental_use_collective_kernels": "",
     # It compiles each of XLA's fusions several times over, and most here are arithmetic on indices.
     "xla_gpu_experimental_enable_fusion_autotuner": False,
     # Large products go to cuBLAS. XLA would build, and on a card time, kernels of its own for each shape and size.

@@ -9,6 +9,8 @@ import jax_triton
 import triton
 from jaxlib import gpu_triton
 
+from pallas_kernels.runtime.triton_cache import compile_or_read
+
 
 def _without_ir(*fields: Any, stock: Any = gpu_triton.TritonKernel) -> Any:
     """A kernel as jax-triton makes it, less Triton's own IR, which nothing reads."""
@@ -20,6 +22,7 @@ def _without_ir(*fields: Any, stock: Any = gpu_triton.TritonKernel) -> Any:
 gpu_triton.TritonKernel = _without_ir
 if "TRITON_DISABLE_LINE_INFO" not in os.environ:
     triton.knobs.compilation.disable_line_info = True
+jax_triton.triton_lib.compile_ttir_inplace = compile_or_read
 
 
 def compiled_call(

@@ -1,0 +1,37 @@
+"""Keeps Triton's PTX beside JAX's compiled programs.
+
+A program is looked up by its lowered text, which holds the PTX. So without this, even a start that finds every program
+would first build every kernel.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+import jax
+import triton
+from jax_triton.triton_lib import CompilationResult, compile_ttir_inplace
+from triton._C.libtriton import get_cache_invalidating_env_vars
+
+
+def compile_or_read(ttir: Any, backend: Any, options: Any, target: Any) -> CompilationResult:
+    """In place of jax-triton's `compile_ttir_inplace`."""
+    folder = jax.config.jax_compilation_cache_dir
+    if not (folder and jax.config.jax_enable_compilation_cache) or "://" in folder:
+        return compile_ttir_inplace(ttir, backend, options, target)
+    settings = sorted(get_cache_invalidating_env_vars().items()), triton.knobs.compilation.disable_line_info
+    key = repr((triton.__version__, target, options.hash(), settings, str(ttir)))
+    path = Path(folder, "triton", f"{hashlib.sha256(key.encode()).hexdigest()}.json")
+    with contextlib.suppress(OSError, ValueError):  # It is missing, or was cut short.
+        return CompilationResult(**json.loads(path.read_bytes()))
+    built = dataclasses.replace(compile_ttir_inplace(ttir, backend, options, target), ttgir="", llir="")
+    with contextlib.suppress(OSError):  # Start-up has said so if the folder cannot be written.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{uuid.uuid4()}")  # Other processes may be reading or writing it.
+        partial.write_text(json.dumps(dataclasses.asdict(built)))
+        partial.replace(path)
+    return built

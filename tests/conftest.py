@@ -34,9 +34,9 @@ def skip_unless_required(variable, reason):
     pytest.skip(reason)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _frozen_heap():
-    """Each engine's start collects garbage, and so does tracing. Neither need visit what earlier files left."""
+    """Each engine's start collects garbage, and so does tracing. Neither need visit what earlier tests left."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000)

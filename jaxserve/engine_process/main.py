@@ -53,6 +53,7 @@ def main(connection: socket.socket) -> None:
 def _start(commands: Commands) -> Engine:
     from jaxserve.startup.start import start_engine  # Slow, so only now that the server's death would be noticed.
 
+    gc.freeze()  # Sizing the model collects once.
     config, checkpoint = commands.get().arguments
     logging.getLogger("jaxserve").setLevel(config.log_level)
     return start_engine(config, checkpoint, warm_up=not config.enforce_eager)

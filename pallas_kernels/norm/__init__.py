@@ -10,6 +10,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.norm import native, reference
 from pallas_kernels.norm.check import NormCall
 from pallas_kernels.norm.reference import Branch, Update, branches_of
+from pallas_kernels.partial_sums import PartialSums
 
 __all__ = ["Branch", "Update", "add_norm"]
 
@@ -35,7 +36,8 @@ def add_norm(
         raise ValueError("there is a weight for the update's norm or for the sum, but no update")
     if len(branches) > 2 or len(others) > 2:
         raise ValueError(f"two branches and two other norms are the most, not {len(branches)} and {len(others)}")
-    shapes = [(scalar, (1,)), *((each, x.shape[1:]) for each in (weight, update_weight, *others))]
+    shapes: list[tuple[Array | PartialSums | None, tuple[int, ...]]] = [(scalar, (1,))]
+    shapes += [(each, x.shape[1:]) for each in (weight, update_weight, *others)]
     for branch in branches:
         shapes += [(branch.terms, x.shape), (branch.weight, x.shape[1:]), (branch.gate, (len(x), 1))]
     for array, shape in shapes:

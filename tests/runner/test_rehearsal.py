@@ -31,6 +31,7 @@ COMMANDS = {
         --tensor-parallel-size 1 --disable-fastapi-docs --enable-auto-tool-choice --tool-call-parser qwen3_coder
         --speculative-config '{{"method": "mtp", "num_speculative_tokens": 1}}'""",
 }
+SMALL_CARD = 6  # GiB, for the seeded models
 NOTHING_COMPUTES = "--load-format", "dummy", "--no-check-kernels"
 SETUP_B = """
 import json, sys
@@ -187,7 +188,7 @@ EVERY_CASE = [(1, SAMPLED), (64, GREEDY), (1, GREEDY), (64, SAMPLED)]  # Each co
 )
 def test_a_steady_step_is_one_replay(driver, shared_models, tmp_path, layers, cards, options, cases):
     model = weightless_checkpoint(shared_models, "Qwen3.5-2B", tmp_path / "model", layers)
-    env = null_driver.environment(driver, "h100", cards, busy_us=500)
+    env = null_driver.environment(driver, "h100", cards, busy_us=500, gib=20 if layers == 4 else None)
     # XLA captures each collective anew for every launch, whatever the addresses, lest only some of the ranks do.
     collectives = 0 if cards == 1 else 2 * layers + 2
     for step in count_steps(model, env, options | {"tensor_parallel_size": cards}, cases):
@@ -215,7 +216,7 @@ def test_a_steady_step_with_adapters_is_one_replay(driver, seeded, tmp_path, nam
         "dtype": "bfloat16",
         "tensor_parallel_size": cards,
     }
-    env = null_driver.environment(driver, "h100", cards, busy_us=500)
+    env = null_driver.environment(driver, "h100", cards, busy_us=500, gib=SMALL_CARD)
     (step,) = count_steps(seeded(name), env, options, [(3, GREEDY | {"adapters": folders})])
     launches, collectives = step["downloads"], 0 if cards == 1 else 2 * 2 + 2  # as many as without adapters
     assert 0 < launches == step["uploads"] <= cards
@@ -246,7 +247,7 @@ def test_a_steady_step_with_a_draft_model_is_one_replay(driver, edited, tmp_path
 
 @slow
 def test_no_upload_is_overwritten_while_it_waits_in_a_cards_queue(driver, seeded):
-    env = null_driver.environment(driver, count=2, busy_us=50_000)
+    env = null_driver.environment(driver, count=2, busy_us=50_000, gib=SMALL_CARD)
     hits, calls = json.loads(run_python(CROWDED, seeded("llama"), env=env).stdout)
     assert hits >= 3 * (16 + 32 + 48)
     assert (calls["uploads overwritten"], calls["late uploads"] > 50) == (0, True)
@@ -259,7 +260,7 @@ def test_a_wrong_sum_between_cards_stops_start_up(driver):
     on_cpu = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     run_python(program, env=on_cpu)
     with pytest.raises(AssertionError, match=r"wrong sum\. The NVIDIA H100 .* does not compute"):
-        run_python(program, env=null_driver.environment(driver, count=2))
+        run_python(program, env=null_driver.environment(driver, count=2, gib=SMALL_CARD))
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Makes the tests' compilations cheap. `prepare` must run before JAX is imported, and child processes inherit it."""
 
 import contextlib
+import functools
 import os
 import sysconfig
 from pathlib import Path
 
 CACHE = Path(__file__).resolve().parents[2] / ".cache"
+_PLAIN_EMITTERS = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 
 
 def prepare():
@@ -36,8 +38,33 @@ def _with_caching_ptxas(toolkit):
 
 
 def set_optimisation(on):
-    """Tiny models spend their time compiling, and LLVM's optimiser is half of that."""
+    """Tiny models spend their time compiling: half in LLVM's optimiser, and half the rest in XLA's MLIR emitters."""
     import jax
 
+    _follow_xla_flags()
     jax.config.update("jax_disable_most_optimizations", not on)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not on)
+    others = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if flag != _PLAIN_EMITTERS]
+    os.environ["XLA_FLAGS"] = " ".join(others if on else [*others, _PLAIN_EMITTERS])
+
+
+@functools.cache
+def _follow_xla_flags():
+    """XLA reads XLA_FLAGS once, and Python has no setter for this flag. So it is merged into the options' protobuf."""
+    from jax._src import compiler
+
+    def field(tag, *parts):
+        return tag + bytes([sum(map(len, parts))]) + b"".join(parts)
+
+    # executable_build_options.debug_options.xla_backend_extra_options, and one key of that map with no value
+    entry = field(b"\x0a", _PLAIN_EMITTERS.partition("=")[2].encode()), field(b"\x12")
+    addition, stock = field(b"\x1a", field(b"\x1a", field(b"\xa2\x1f", *entry))), compiler.get_compile_options
+
+    def get_compile_options(*arguments, **keywords):
+        options = stock(*arguments, **keywords)
+        if _PLAIN_EMITTERS not in os.environ.get("XLA_FLAGS", ""):
+            return options
+        return options.ParseFromString(options.SerializeAsString() + addition)
+
+    stock(1, 1)  # That is XLA's one reading, which must not find the flag.
+    compiler.get_compile_options = get_compile_options

@@ -11,6 +11,7 @@ from pathlib import Path
 from tests.support import compiling
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, and other tests need the cores.
 os.environ["JAXSERVE_LINK_SECRET"] = os.urandom(16).hex()  # Or hosts would make a file in the home folder.
 compiling.prepare()
 

@@ -31,7 +31,7 @@ COMMANDS = {
         --tensor-parallel-size 1 --disable-fastapi-docs --enable-auto-tool-choice --tool-call-parser qwen3_coder
         --speculative-config '{{"method": "mtp", "num_speculative_tokens": 1}}'""",
 }
-SMALL_CARD = 6  # GiB, for the seeded models
+SMALL_CARD, PERIOD_CARD = 6, 20  # GiB, for the seeded models and for one period of layers
 NOTHING_COMPUTES = "--load-format", "dummy", "--no-check-kernels"
 SETUP_B = """
 import json, sys
@@ -83,9 +83,10 @@ def prepare(driver, shared_models, folder, name, depth):
     setup = SETUPS[name]
     major, minor, _ = map(int, setup.cuda.split("."))
     cards = setup.options.get("tensor_parallel_size", 1)
-    env = null_driver.environment(driver, setup.gpu, cards, cuda=1000 * major + 10 * minor, busy_us=500)
+    gib = PERIOD_CARD if (name, depth) == ("B", "period") else None
+    env = null_driver.environment(driver, setup.gpu, cards, cuda=1000 * major + 10 * minor, busy_us=500, gib=gib)
     model = weightless_checkpoint(shared_models, setup.model, folder, setup.period if depth == "period" else None)
-    return model, env, GPUS[setup.gpu].memory * setup.options["gpu_memory_utilization"]
+    return model, env, int(env["NULL_GPU_BYTES"]) * setup.options["gpu_memory_utilization"]
 
 
 def run_python(program, *arguments, env):
@@ -188,7 +189,7 @@ EVERY_CASE = [(1, SAMPLED), (64, GREEDY), (1, GREEDY), (64, SAMPLED)]  # Each co
 )
 def test_a_steady_step_is_one_replay(driver, shared_models, tmp_path, layers, cards, options, cases):
     model = weightless_checkpoint(shared_models, "Qwen3.5-2B", tmp_path / "model", layers)
-    env = null_driver.environment(driver, "h100", cards, busy_us=500, gib=20 if layers == 4 else None)
+    env = null_driver.environment(driver, "h100", cards, busy_us=500, gib=PERIOD_CARD if layers == 4 else None)
     # XLA captures each collective anew for every launch, whatever the addresses, lest only some of the ranks do.
     collectives = 0 if cards == 1 else 2 * layers + 2
     for step in count_steps(model, env, options | {"tensor_parallel_size": cards}, cases):

@@ -29,6 +29,10 @@ _GPU_OPTIONS = {
 }
 
 
+def gpu_options(mesh: jax.sharding.Mesh) -> dict[str, Any] | None:
+    return _GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None
+
+
 @dataclasses.dataclass(eq=False)
 class Program:
     """`program[size]` is the executable for that size, compiled on first need.
@@ -76,7 +80,7 @@ class Program:
             donate_argnums=donated,
             keep_unused=self.recycles,
             out_shardings=results,
-            compiler_options=_GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else self.options,
+            compiler_options=gpu_options(mesh) or self.options,
         )
         return jitted.trace(*arguments)
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxserve.errors import StartupError
+from jaxserve.runner.program import gpu_options
 from jaxserve.startup.deadline import within
 from jaxserve.startup.kernel_check import device_fault
 from jaxserve.weights.split import MESH_AXIS
@@ -35,7 +36,8 @@ def all_reduce(mesh: jax.sharding.Mesh) -> tuple[bool, float]:
     """Whether each local device gets the exact sum of a megabyte from every device, and the seconds that it takes."""
     rows = jax.P(MESH_AXIS)
     parts = np.random.default_rng(0).integers(1000, size=(mesh.size, _VALUES)).astype(np.float32)
-    total = jax.jit(jax.shard_map(lambda part: jax.lax.psum(part, MESH_AXIS), mesh=mesh, in_specs=rows, out_specs=rows))
+    summed = jax.shard_map(lambda part: jax.lax.psum(part, MESH_AXIS), mesh=mesh, in_specs=rows, out_specs=rows)
+    total = jax.jit(summed, compiler_options=gpu_options(mesh))  # They choose the all-reduce, which must be a step's.
     placed = jax.make_array_from_callback(parts.shape, jax.NamedSharding(mesh, rows), parts.__getitem__)
     is_right = all((np.asarray(shard.data) == parts.sum(0)).all() for shard in total(placed).addressable_shards)
     started = time.perf_counter()

@@ -255,13 +255,15 @@ def test_no_upload_is_overwritten_while_it_waits_in_a_cards_queue(driver, seeded
 
 
 @slow
-def test_a_wrong_sum_between_cards_stops_start_up(driver):
+def test_a_wrong_sum_between_cards_stops_start_up(driver, tmp_path):
     program = "import jax\nfrom jaxserve.startup.collectives import *\n"
     program += "start_collectives(jax.sharding.Mesh(jax.devices(), (MESH_AXIS,)), check=True)"
     on_cpu = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     run_python(program, env=on_cpu)
+    env = null_driver.environment(driver, count=2, gib=SMALL_CARD) | {"NULL_GPU_REPORT": str(tmp_path / "report")}
     with pytest.raises(AssertionError, match=r"wrong sum\. The NVIDIA H100 .* does not compute"):
-        run_python(program, env=null_driver.environment(driver, count=2, gib=SMALL_CARD))
+        run_python(program, env=env)
+    assert null_driver.counts_in(tmp_path / "report")["ncclAllReduce"] >= 2  # and not XLA's own kernel
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,7 @@ def test_drafts_that_do_not_fit_are_named(make, change):
 
 
 @pytest.mark.parametrize(("tokens", "most"), [(1, 0), pytest.param(2, 0, marks=pytest.mark.slow), (64, 0), (8, 3)])
+@pytest.mark.optimised
 def test_xla_never_copies_the_pool(make, tokens, most):
     inputs = make([(1, 2)], tokens=tokens, dtype="bfloat16")
     pools = [inputs.state, *[empty_drafts(inputs, most).held] * bool(most)]

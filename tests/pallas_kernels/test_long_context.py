@@ -11,7 +11,7 @@ from tests.support.delta_cases import assert_matches_reference, conv_inputs, del
 from tests.support.kernel_backends import every_backend
 from tests.support.kernel_cases import TOLERANCE, attention_inputs
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]  # Unoptimised, these take forty times as long.
 
 CONTEXT = 8192
 

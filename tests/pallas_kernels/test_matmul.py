@@ -128,6 +128,7 @@ def test_xla_in_bands(monkeypatch, outputs, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [BLOCK_FP8, INT4, NVFP4], ids=str)
+@pytest.mark.optimised
 def test_xla_never_widens_a_whole_weight(layout):
     layer = jax.jit(functools.partial(matmul, backend=XLA))
     compiled = layer.lower(jax.ShapeDtypeStruct((1, 2048), "bfloat16"), shaped((12288, 2048), layout)).compile()

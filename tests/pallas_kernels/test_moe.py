@@ -212,6 +212,7 @@ def test_kernels_reach_experts_past_2_31_elements(monkeypatch):
 
 
 @pytest.mark.parametrize(("tokens", "layout"), [(1, None), pytest.param(64, BLOCK_FP8, marks=pytest.mark.slow)])
+@pytest.mark.optimised
 def test_xla_copies_one_expert_at_a_time(tokens, layout):
     array = jax.ShapeDtypeStruct
     gate_up, down = shaped((256, 1024, 2048), layout), shaped((256, 2048, 512), layout)

@@ -108,6 +108,7 @@ def test_a_mixtures_row_has_the_same_bits_in_any_company():
     np.testing.assert_array_equal(run(inputs._replace(live=np.int32(2)))[:2], run(inputs)[:2])
 
 
+@pytest.mark.optimised
 def test_no_weight_is_copied():
     x, head = (jax.ShapeDtypeStruct((count, 2048), "bfloat16") for count in (1, 248320))
     assert product.lower(x, Matrix(head)).compile().memory_analysis().temp_size_in_bytes < 1 << 20

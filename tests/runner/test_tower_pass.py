@@ -34,6 +34,7 @@ def test_a_setups_tower_compiles_for_its_gpu_within_what_plan_allowed(shared_mod
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_xla_path_holds_no_matrix_of_all_patches_by_all(shared_models):
     """For these 65,536 patches, one head's would take 16 GiB."""
     config = EngineConfig(model=str(shared_models / "published" / "Qwen3.5-2B"), max_model_len=16384, max_num_seqs=1)

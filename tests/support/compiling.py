@@ -12,9 +12,9 @@ _PLAIN_EMITTERS = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitte
 
 def prepare():
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "xla"))
-    # Also for children with a home of their own. Checkouts share it, since its files are named by their content.
-    own_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    os.environ.setdefault("JAXSERVE_NATIVE_CACHE", str(own_cache / "jaxserve" / "native"))
+    os.environ.setdefault("JAXSERVE_NATIVE_CACHE", str(CACHE / "native"))
+    # Compiling a program's parts side by side costs a tenth more, and the other cores have tests of their own.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
     # XLA's GPU compiler takes stack traces that nobody sees. With llvm-symbolizer on PATH, each costs half a second.
     os.environ["LLVM_DISABLE_SYMBOLIZATION"] = "1"
     toolkit = Path(sysconfig.get_paths()["purelib"], "nvidia", "cu13")

@@ -16,7 +16,7 @@ import pathlib, sys
 from jaxserve.commands import cli
 from jaxserve.startup import nvidia
 nvidia._DEVICE_FILES = pathlib.Path(sys.argv[1])
-sys.exit(cli.main(["chat", sys.argv[2]]))
+sys.exit(cli.main(["chat", sys.argv[2], "--enforce-eager"]))
 """
 
 

@@ -15,6 +15,7 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -24,7 +25,7 @@ using Clock = std::chrono::steady_clock;
 struct Function { std::string name; int shared_limit = 49152; };
 struct Module { std::map<std::string, size_t> symbols; };
 struct Graph { std::vector<Graph *> nodes; int own = 0; int kernels() const { int n = own; for (auto *g : nodes) n += g->kernels(); return n; } };
-struct Stream { Graph *capture = nullptr; Clock::time_point idle; };
+struct Stream { Graph *capture = nullptr; Clock::time_point idle; bool after_callback = false; };
 struct Event { Clock::time_point reached; };
 
 std::recursive_mutex lock;
@@ -73,7 +74,26 @@ void call_back(CUstream s, CUhostFn function, void *data) {
   queue.insert({stream(s).idle, {function, data}});
   wake.notify_one();
 }
-CUresult ready(Clock::time_point when) { return when > Clock::now() ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS; }
+// A card reads an upload's source only when its stream gets there. No wait may end before that, however late the
+// thread of callbacks is, or the host's rightful reuse of the source would count as an overwrite.
+struct Upload { const void *source; std::string content; };
+auto &uploads = *new std::multimap<Clock::time_point, Upload>;
+void read_due_uploads(void * = nullptr) {
+  Hold hold(lock);
+  for (auto it = uploads.begin(); it != uploads.end() && it->first <= Clock::now(); it = uploads.erase(it)) {
+    auto &[source, content] = it->second;
+    count("late uploads");
+    count("uploads overwritten", memcmp(source, content.data(), content.size()) != 0);
+  }
+}
+void queue_upload(CUstream s, const void *source, size_t n) {
+  // XLA uploads a NumPy argument from a buffer of its own, which the callback just before it has yet to fill.
+  if (std::exchange(stream(s).after_callback, false) || stream(s).idle <= Clock::now()) return;
+  { Hold hold(lock); uploads.insert({stream(s).idle, {source, {(const char *)source, n}}}); }
+  call_back(s, read_due_uploads, nullptr);
+}
+CUresult ready(Clock::time_point when) { return when > Clock::now() ? CUDA_ERROR_NOT_READY : (read_due_uploads(), CUDA_SUCCESS); }
+void wait_for(Clock::time_point when) { std::this_thread::sleep_until(when), read_due_uploads(); }
 Graph *capturing(CUstream s) { return stream(s).capture; }
 Graph *node(CUgraph g, int kernels) { auto *n = new Graph{{}, kernels}; ((Graph *)g)->nodes.push_back(n); return n; }
 void issue(CUstream s) { if (auto *g = capturing(s)) node((CUgraph)g, 1); else count("loose kernels"); }
@@ -189,15 +209,7 @@ CUresult cuPointerGetAttribute(void *out, CUpointer_attribute a, CUdeviceptr p) 
   if (a == CU_POINTER_ATTRIBUTE_CONTEXT) *(CUcontext *)out = (CUcontext)(contexts + owner);
   return CUDA_SUCCESS;
 }
-struct Upload { const void *source; std::string content; };
-static void read_upload(void *data) {  // A card reads the source only when its stream gets there.
-  auto *upload = (Upload *)data;
-  count("late uploads");
-  count("uploads overwritten", memcmp(upload->source, upload->content.data(), upload->content.size()) != 0);
-  delete upload;
-}
-CALL(cuMemcpyHtoDAsync, (CUdeviceptr, const void *from, size_t n, CUstream s), count("bytes up", n);
-     if (stream(s).idle > Clock::now()) call_back(s, read_upload, new Upload{from, {(const char *)from, n}}))
+CALL(cuMemcpyHtoDAsync, (CUdeviceptr, const void *from, size_t n, CUstream s), count("bytes up", n); queue_upload(s, from, n))
 CALL(cuMemcpyDtoHAsync, (void *to, CUdeviceptr, size_t n, CUstream), count("bytes down", n); memset(to, 0, n); write_report())
 CALL(cuMemcpyDtoH, (void *to, CUdeviceptr, size_t n), count("bytes down", n); memset(to, 0, n))
 
@@ -206,14 +218,14 @@ CALL(cuStreamCreate, (CUstream *s, unsigned), *s = (CUstream) new Stream)
 CALL(cuStreamCreateWithPriority, (CUstream *s, unsigned, int), *s = (CUstream) new Stream)
 CALL(cuStreamGetCtx, (CUstream, CUcontext *c), *c = current ? current : (CUcontext)contexts)
 CALL(cuEventCreate, (CUevent *e, unsigned), *e = (CUevent) new Event)
-CALL(cuEventRecord, (CUevent e, CUstream s), ((Event *)e)->reached = stream(s).idle)
-CALL(cuStreamWaitEvent, (CUstream s, CUevent e, unsigned), stream(s).idle = std::max(stream(s).idle, ((Event *)e)->reached))
+CALL(cuEventRecord, (CUevent e, CUstream s), stream(s).after_callback = false; ((Event *)e)->reached = stream(s).idle)
+CALL(cuStreamWaitEvent, (CUstream s, CUevent e, unsigned), stream(s).after_callback = false; stream(s).idle = std::max(stream(s).idle, ((Event *)e)->reached))
 CALL(cuEventQuery, (CUevent e), return ready(((Event *)e)->reached))
 CALL(cuStreamQuery, (CUstream s), return ready(stream(s).idle))
-CALL(cuEventSynchronize, (CUevent e), std::this_thread::sleep_until(((Event *)e)->reached))
-CALL(cuStreamSynchronize, (CUstream s), std::this_thread::sleep_until(stream(s).idle))
+CALL(cuEventSynchronize, (CUevent e), wait_for(((Event *)e)->reached))
+CALL(cuStreamSynchronize, (CUstream s), wait_for(stream(s).idle))
 CALL(cuEventElapsedTime, (float *ms, CUevent, CUevent), *ms = 0.01f)
-CALL(cuLaunchHostFunc, (CUstream s, CUhostFn function, void *data), call_back(s, function, data))
+CALL(cuLaunchHostFunc, (CUstream s, CUhostFn function, void *data), stream(s).after_callback = true; call_back(s, function, data))
 CALL(cuStreamIsCapturing, (CUstream s, CUstreamCaptureStatus *status), *status = capturing(s) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE)
 CALL(cuStreamBeginCapture, (CUstream s, CUstreamCaptureMode), ((Stream *)s)->capture = new Graph)
 CALL(cuStreamBeginCaptureToGraph, (CUstream s, CUgraph g, const CUgraphNode *, const CUgraphEdgeData *, size_t, CUstreamCaptureMode), ((Stream *)s)->capture = (Graph *)g)

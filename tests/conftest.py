@@ -27,6 +27,7 @@ RUN_MANY_STEPS = {"llm", "server", "smollm2"}  # fixtures, whose programs are wo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # Tracing would set off many collections.
 
 
 def skip_unless_required(variable, reason):
@@ -40,7 +41,6 @@ def _frozen_heap():
     """Each engine's start collects garbage, and so does tracing. Neither need visit what earlier tests left."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -13,7 +13,7 @@ from jaxserve.layers.moe import Experts
 from jaxserve.models.base import CausalLM
 from jaxserve.runner.device import Device
 from jaxserve.weights.matrix import StoredMatrix
-from jaxserve.weights.naming import within
+from jaxserve.weights.naming import nodes_in
 from jaxserve.weights.weight import dims_of, part_bytes
 from pallas_kernels.runtime import native
 
@@ -27,7 +27,7 @@ def step_costs(model: CausalLM, device: Device, state_bytes: int, key_bytes: dic
     (bandwidth, flops), split = _rates(device), model.split
 
     def of_pass(body: nnx.Module, head_bytes: int, layers: int) -> StepCosts:
-        stacks = within(body, Experts)
+        stacks = nodes_in(body, Experts)
         chosen = chosen_share(body)
         (all_bytes, weights), (expert_bytes, expert_weights) = sizes([body]), sizes(stacks)
         used = weights - (1 - chosen) * expert_weights + split.width(model.head.vocab) * model.hidden_size
@@ -36,8 +36,8 @@ def step_costs(model: CausalLM, device: Device, state_bytes: int, key_bytes: dic
 
     def sizes(modules: list[Any]) -> tuple[int, int]:
         """The bytes and the weights of their matrices, but for a head's."""
-        owners = [owner for module in modules for owner in within(module, Linear | Experts)]
-        matrices = [matrix for owner in owners for matrix in within(owner, StoredMatrix)]
+        owners = [owner for module in modules for owner in nodes_in(module, Linear | Experts)]
+        matrices = [matrix for owner in owners for matrix in nodes_in(owner, StoredMatrix)]
         weights = sum(math.prod(split.shape(dims_of(matrix.values))) for matrix in matrices)
         return sum(part_bytes(matrix, split) for matrix in matrices), weights
 
@@ -58,8 +58,9 @@ def step_costs(model: CausalLM, device: Device, state_bytes: int, key_bytes: dic
 
 def chosen_share(body: nnx.Module) -> float:
     """Of its experts, those that one token uses. It is 0 if there are none."""
-    stacks = within(body, Experts)
-    routers = (module for module in within(body, nnx.Module) if hasattr(module, "top_k"))
+    modules = nodes_in(body, nnx.Module)
+    stacks = [module for module in modules if isinstance(module, Experts)]
+    routers = (module for module in modules if hasattr(module, "top_k"))
     return min(router.top_k for router in routers) / stacks[0].stack.count if stacks else 0
 
 

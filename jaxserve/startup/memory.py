@@ -22,7 +22,7 @@ from jaxserve.runner.sharing import Sharing
 from jaxserve.runner.tower_pass import most_patches
 from jaxserve.startup.costs import chosen_share, step_costs
 from jaxserve.weights.loading import weight_bytes
-from jaxserve.weights.naming import within
+from jaxserve.weights.naming import nodes_in
 from jaxserve.weights.weight import layout_of, part_bytes
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import unpacked
@@ -220,7 +220,7 @@ def _unpacked_bytes(model: CausalLM, tokens: int, backend: Backend) -> int:
         return 0
     sizes = (
         model.split.width(layer.inputs) * sum(model.split.width(dim) for _, dim in layer.parts) * layer.dtype.itemsize
-        for layer in within(model, Linear)
+        for layer in nodes_in(model, Linear)
         if any(unpacked.takes(layout_of(matrix.values, model.split), backend) for matrix in layer.matrices)
     )
     return max(sizes, default=0)
@@ -267,8 +267,8 @@ def state_bytes_per_slot(model: CausalLM, drafts: int = 0) -> int:
 
 def bytes_per_token(model: CausalLM) -> float:
     """What a device must move to decode one token with a short context: the weights that it uses, and its state."""
-    tables = [table for table in within(model, Embedding) if table is not model.head]
-    unchosen = part_bytes(within(model, Experts), model.split) * (1 - chosen_share(model))
+    tables = [table for table in nodes_in(model, Embedding) if table is not model.head]
+    unchosen = part_bytes(nodes_in(model, Experts), model.split) * (1 - chosen_share(model))
     return weight_bytes(model) - part_bytes(tables, model.split) - unchosen + 2 * state_bytes_per_slot(model)
 
 

@@ -80,7 +80,7 @@ def find(model: Model, kind: type[Node], tower_only: bool = False) -> Iterator[t
             yield (stored_as.get(first, first), *rest), node
 
 
-def within(module: nnx.Module, kind: Any) -> list[Any]:
+def nodes_in(module: nnx.Module, kind: Any) -> list[Any]:
     """Each node of that kind, the module itself included."""
     return [node for _, node in nnx.iter_graph(module) if isinstance(node, kind)]
 

@@ -20,6 +20,7 @@ from jaxserve.runner.sampling import Stages
 from jaxserve.runner.shapes import tokens_in
 from jaxserve.startup.memory import state_bytes_per_slot
 from jaxserve.weights.matrix import StoredMatrix
+from jaxserve.weights.naming import nodes_in
 from jaxserve.weights.split import WHOLE
 from jaxserve.weights.weight import dims_of, part_bytes
 
@@ -46,11 +47,11 @@ class Layers:
     """A model's, or its draft model's, without the head."""
 
     def __init__(self, module, top_k):
-        stacks = _within(module, Experts)
+        stacks = nodes_in(module, Experts)
         self._chosen = top_k / stacks[0].stack.count if stacks else 0
         self._expert_bytes = sum(part_bytes(stack, WHOLE) for stack in stacks)
-        self._expert_weights, self._dense_weights = _weights_of(stacks), _weights_of(_within(module, Linear))
-        self._attention = _within(module, Attention)
+        self._expert_weights, self._dense_weights = _weights_of(stacks), _weights_of(nodes_in(module, Linear))
+        self._attention = nodes_in(module, Attention)
 
     def one_pass(self, computed, counts, lengths):
         """All but the bytes that are the same for any rows. Padding costs only the dense products."""
@@ -68,7 +69,7 @@ class Layers:
 class RunCosts:
     def __init__(self, model, capacity, programs):
         self._model, self._drafts, self._programs = model, capacity.drafts, programs
-        top_k = min((each.top_k for each in _within(model, nnx.Module) if hasattr(each, "top_k")), default=0)
+        top_k = min((each.top_k for each in nodes_in(model, nnx.Module) if hasattr(each, "top_k")), default=0)
         self._layers = Layers(model.model, top_k)
         self._draft_layers = model.draft_model and Layers(model.draft_model, top_k)
         self._head = 2 * _weights_in(model.head)  # operations for each row
@@ -120,14 +121,10 @@ def _pairs(lengths, window):
     return float((growing * (growing + 1) // 2 + (lengths - growing) * window).sum())
 
 
-def _within(module, kind):
-    return [each for _, each in nnx.iter_graph(module) if isinstance(each, kind)]
-
-
 def _weights_in(head):
     return math.prod(WHOLE.shape(dims_of(head.weight))) if isinstance(head, Embedding) else _weights_of([head])
 
 
 def _weights_of(owners):
-    matrices = (matrix for owner in owners for matrix in _within(owner, StoredMatrix))
+    matrices = (matrix for owner in owners for matrix in nodes_in(owner, StoredMatrix))
     return sum(math.prod(WHOLE.shape(dims_of(matrix.values))) for matrix in matrices)

@@ -11,6 +11,7 @@ from flax import nnx
 from devtools.no_device import assemble
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.moe import Experts
+from jaxserve.weights.naming import nodes_in
 from jaxserve.weights.split import WHOLE
 from jaxserve.weights.weight import part_bytes
 
@@ -164,7 +165,7 @@ class Costs:
     @functools.cached_property
     def _chosen_share(self):
         """Of each stack of experts: the share that the tokens are expected to choose, if they choose evenly."""
-        shares, modules = {}, [module for _, module in nnx.iter_graph(self.model)]
+        shares, modules = {}, nodes_in(self.model, nnx.Module)
         for experts in (module for module in modules if isinstance(module, Experts)):
             top_k = min(module.top_k for module in modules if hasattr(module, "top_k"))
             shares |= dict.fromkeys(self._at(experts), 1 - (1 - top_k / experts.stack.count) ** self.tokens)

@@ -11,6 +11,7 @@ from jaxserve.layers.linear import Linear
 from jaxserve.layers.lora import LowRank
 from jaxserve.layers.moe import Experts
 from jaxserve.models.base import CausalLM
+from jaxserve.weights.naming import walk
 from jaxserve.weights.split import WHOLE, Dim, Split
 from jaxserve.weights.weight import Weight, dims_of, part_bytes, value
 
@@ -83,11 +84,11 @@ def _by_device(whole: np.ndarray, columns: Dim, split: Split) -> np.ndarray:
 
 def _products(model: CausalLM) -> Iterator[tuple[nnx.Module, str, dict[str, Dim], Dim, int]]:
     """Each module with its attribute for slots, its parts' outputs by name, its inputs, and its count of experts."""
-    for path, module in nnx.iter_graph(model.model):
+    for path, module in walk(model.model, Linear | Experts):
         if isinstance(module, Linear):
-            parts = {".".join(map(str, [*path[:-1], name])): dim for name, dim in module.parts}
+            parts = {".".join([*path[:-1], name]): dim for name, dim in module.parts}
             yield module, "lora", parts, module.inputs, 1
-        elif isinstance(module, Experts):
-            name, hidden, count = ".".join(map(str, path)), module.hidden, module.stack.count
+        else:
+            name, hidden, count = ".".join(path), module.hidden, module.stack.count
             yield module, "gate_up_lora", {f"{name}.gate_proj": hidden, f"{name}.up_proj": hidden}, module.width, count
             yield module, "down_lora", {f"{name}.down_proj": module.width}, hidden, count

@@ -65,7 +65,7 @@ def adopt_storage(model: Model, format: Format, layout: Mapping[str, TensorInfo]
             lambda name: packing(full_name(path, name)),
         )
 
-    for path, stored in list(find(model, Stored)):
+    for path, stored in find(model, Stored):
         stored.adopt(storage_at(path))
     model.unused = format.unused
 
@@ -74,15 +74,30 @@ def find(model: Model, kind: type[Node], tower_only: bool = False) -> Iterator[t
     """Each node of that kind, with its path as the checkpoint spells it."""
     stored_as = {"model": model.backbone_name}
     stored_as |= {part: module.name for part in ("tower", "draft_model") if (module := getattr(model, part))}
-    for path, node in nnx.iter_graph({"tower": model.tower} if tower_only else model):
-        if isinstance(node, kind):
-            first, *rest = map(str, path)
-            yield (stored_as.get(first, first), *rest), node
+    for (first, *rest), node in walk(model.tower, kind, ("tower",)) if tower_only else walk(model, kind):
+        yield (stored_as.get(first, first), *rest), node
 
 
 def nodes_in(module: nnx.Module, kind: Any) -> list[Any]:
     """Each node of that kind, the module itself included."""
-    return [node for _, node in nnx.iter_graph(module) if isinstance(node, kind)]
+    return [node for _, node in walk(module, kind)]
+
+
+def walk(root: Any, kind: Any, start: Path = ()) -> list[tuple[Path, Any]]:
+    """The modules or weights of that kind, in the order of `nnx.iter_graph`, which visits every static value too."""
+    found, seen = [], set()
+
+    def visit(path: Path, node: Any) -> None:
+        seen.add(id(node))
+        if isinstance(node, nnx.Module):
+            for name, child in enumerate(node) if isinstance(node, nnx.List) else sorted(vars(node).items()):
+                if issubclass(type(child), (nnx.Module, nnx.Variable)) and id(child) not in seen:
+                    visit((*path, str(name)), child)
+        if issubclass(type(node), kind):  # Flax's `isinstance` for variables is slow.
+            found.append((path, node))
+
+    visit(start, root)
+    return found
 
 
 def full_name(module: Path, relative: str) -> str:

@@ -37,6 +37,8 @@ def paged_attention(
     """
     call = _describe(q, pool, page_table, batch, scales, scale, window, first_page)
     kernel = call.record(backend)
+    if backend.record:  # That program never runs, and tracing XLA's attention would be a third of its cost.
+        return jax.numpy.full_like(q, jax.numpy.nan)
     if kernel != "triton" and first_page is not None:
         page_table = page_table + first_page
     if kernel == "native":

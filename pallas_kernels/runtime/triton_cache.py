@@ -1,4 +1,4 @@
-"""Keeps Triton's PTX beside JAX's compiled programs.
+"""Keeps Triton's PTX in JAXSERVE_TRITON_CACHE, or else beside JAX's compiled programs.
 
 A program is looked up by its lowered text, which holds the PTX. So without this, even a start that finds every program
 would first build every kernel.
@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import uuid
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,9 @@ _COMPILER = jax_triton.__version__, triton.__version__, Path(libtriton.__file__)
 
 def compile_or_read(ttir: Any, backend: Any, options: Any, target: Any) -> CompilationResult:
     """In place of jax-triton's `compile_ttir_inplace`."""
-    folder = jax.config.jax_compilation_cache_dir
-    if not (folder and jax.config.jax_enable_compilation_cache) or "://" in folder:
+    beside_programs = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    folder = os.environ.get("JAXSERVE_TRITON_CACHE") or beside_programs
+    if not folder or "://" in folder:
         return compile_ttir_inplace(ttir, backend, options, target)
     settings = sorted(libtriton.get_cache_invalidating_env_vars().items()), triton.knobs.compilation.disable_line_info
     key = repr((_COMPILER, target, options.hash(), settings, str(ttir)))
@@ -33,7 +35,7 @@ def compile_or_read(ttir: Any, backend: Any, options: Any, target: Any) -> Compi
     with contextlib.suppress(OSError, ValueError):  # It is missing, or was cut short.
         return CompilationResult(**json.loads(path.read_bytes()))
     built = compile_ttir_inplace(ttir, backend, options, target)
-    with contextlib.suppress(OSError):  # Start-up has said so if the folder cannot be written.
+    with contextlib.suppress(OSError):  # That costs only time.
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{uuid.uuid4()}")  # Other processes may be reading or writing it.
         partial.write_text(json.dumps(dataclasses.asdict(built) | {"ttgir": "", "llir": ""}))

@@ -18,6 +18,7 @@ def build(monkeypatch, tmp_path):
     runs, stock = [], triton_cache.compile_ttir_inplace
     monkeypatch.setattr(triton_cache, "compile_ttir_inplace", lambda *given: runs.append(1) or stock(*given))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("JAXSERVE_TRITON_CACHE")
 
     def build(capability=90, eps=1e-6, folder=tmp_path):
         def norm(x, weight):
@@ -45,6 +46,12 @@ def test_a_file_that_was_cut_short_is_built_again(build, tmp_path):
     (file,) = (tmp_path / "triton").iterdir()
     file.write_bytes(file.read_bytes()[:-9])
     assert [build(), build()] == [(kernel, True), (kernel, False)]
+
+
+def test_a_variable_names_another_folder(build, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXSERVE_TRITON_CACHE", str(tmp_path / "named"))
+    assert [build(folder=folder)[1] for folder in (tmp_path, "gs://bucket/cache")] == [True, False]
+    assert [path.name for path in tmp_path.iterdir()] == ["named"]
 
 
 @pytest.mark.parametrize("folder", ["/dev/null/cache", "gs://bucket/cache"])

@@ -1,4 +1,4 @@
-#!/usr/bin/env bash
+#!/bin/bash
 # ptxas with a cache. XLA assembles a kernel again for each program that holds it, and so does each check for spills.
 set -euo pipefail
 root=${0%/*}/..
@@ -16,18 +16,19 @@ if [ -z "$source" ] || [ -z "$output" ]; then
     exec "$root/real-ptxas" "$@"
 fi
 
-key=$(sha256sum - "$source" <<<"${flags[*]}" | cut -c-32 | tr -d '\n')
-entry=$root/assembled/$key
-if [ ! -d "$entry" ]; then
-    mkdir -p "$entry.$$"
-    trap 'rm -rf "$entry.$$"' EXIT
-    "$root/real-ptxas" -v "${flags[@]}" "$source" -o "$entry.$$/cubin" 2>"$entry.$$/log" || {
-        cat "$entry.$$/log" >&2
+# Most kernels are tiny, and each process started here costs about as much as assembling one.
+sums=$(sha256sum - "$source" <<<"${flags[*]}")
+entry=$root/cubins/${sums:0:32}${sums:68:32}
+if [ ! -f "$entry" ]; then
+    if ! log=$("$root/real-ptxas" -v "${flags[@]}" "$source" -o "$entry.$$" 2>&1); then
+        echo "$log" >&2
         exit 1
-    }
-    mv -T "$entry.$$" "$entry" 2>/dev/null || true  # Another process may have been first.
+    fi
+    echo "$log" >"$entry.$$.log"
+    mv "$entry.$$.log" "$entry.log"
+    mv "$entry.$$" "$entry"
 fi
-cp "$entry/cubin" "$output"
 if [ -n "$verbose" ]; then
-    cat "$entry/log" >&2
+    echo "$(<"$entry.log")" >&2
 fi
+exec cp "$entry" "$output"

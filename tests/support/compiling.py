@@ -12,6 +12,7 @@ _PLAIN_EMITTERS = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitte
 
 def prepare():
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "xla"))
+    os.environ["JAXSERVE_TRITON_CACHE"] = str(CACHE / "ptx")  # Rehearsals and tests with no compile cache share it too.
     os.environ.setdefault("JAXSERVE_NATIVE_CACHE", str(CACHE / "native"))
     # Compiling a program's parts side by side costs a tenth more, and the other cores have tests of their own.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
@@ -19,13 +20,15 @@ def prepare():
     os.environ["LLVM_DISABLE_SYMBOLIZATION"] = "1"
     toolkit = Path(sysconfig.get_paths()["purelib"], "nvidia", "cu13")
     if (toolkit / "bin" / "ptxas").exists():
-        os.environ.setdefault("CUDA_ROOT", str(_with_caching_ptxas(toolkit)))
+        root = os.environ.setdefault("CUDA_ROOT", str(_with_caching_ptxas(toolkit)))
+        os.environ["PATH"] = f"{root}/bin{os.pathsep}{os.environ['PATH']}"  # where a first launch of Triton's PTX looks
 
 
 def _with_caching_ptxas(toolkit):
     ptxas = toolkit / "bin" / "ptxas"
     root = CACHE / f"cuda-{ptxas.stat().st_ino}-{ptxas.stat().st_mtime_ns}"  # Another ptxas starts afresh.
-    (root / "bin").mkdir(parents=True, exist_ok=True)
+    for folder in ("bin", "cubins"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
     for name, target in {
         "bin/ptxas": Path(__file__).with_name("caching_ptxas.sh"),
         "bin/nvlink": toolkit / "bin" / "nvlink",

@@ -8,6 +8,7 @@
 
 import argparse
 import asyncio
+import functools
 import json
 import os
 import statistics
@@ -20,7 +21,7 @@ import numpy as np
 from devtools import null_driver
 from devtools.instant_runner import STEP_SECONDS
 from devtools.null_driver.steps import GREEDY, SAMPLED, count_steps
-from devtools.server import SMOLLM2, running_server
+from devtools.server import SMOLLM2, running_server, spawned
 from jaxserve.commands.bench.connection import Client
 from jaxserve.commands.bench.load import send_all
 
@@ -54,10 +55,10 @@ def stream_rate(url: str, words: int, new_tokens: int) -> str:
 
 def stream() -> None:
     """Once with a runner that outruns the server, and once at the pace of a GPU that makes 25,600 tokens a second."""
-    program = [sys.executable, "-m", "devtools.instant_runner"]
+    start = functools.partial(spawned, program=[sys.executable, "-m", "devtools.instant_runner"])
     for seconds in (0, 0.01):
         env = os.environ | {STEP_SECONDS: str(seconds)}
-        with running_server(SMOLLM2, "--disable-uvicorn-access-log", env=env, program=program) as server:
+        with running_server(SMOLLM2, "--disable-uvicorn-access-log", env=env, start=start) as server:
             stream_rate(server.url, 100, 16)
             for words, new_tokens in ((100, 1000), (100, 4000))[: 1 if seconds else 2]:
                 rate = stream_rate(server.url, words, new_tokens)

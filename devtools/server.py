@@ -100,10 +100,14 @@ class Server:
         return next(found).value
 
 
+def spawned(arguments, log, env, program=JAXSERVE):
+    return subprocess.Popen([*program, *arguments], stdout=log, stderr=log, env=env)
+
+
 @contextlib.contextmanager
-def running_server(*arguments, env=None, verify=True, program=JAXSERVE, patience=600):
-    command = [*program, "serve", *map(str, arguments), "--port", "0"]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as process:
+def running_server(*arguments, env=None, verify=True, start=spawned, patience=600):
+    command = ["serve", *map(str, arguments), "--port", "0"]
+    with tempfile.NamedTemporaryFile() as log, start(command, log, env) as process:
         log_file = Path(log.name)
 
         def address():

@@ -6,10 +6,11 @@ import subprocess
 import psutil
 import pytest
 
-from devtools.server import JAXSERVE, SMALL, as_flags, wait_until
+from devtools.server import JAXSERVE, wait_until
 from jaxserve import SamplingParams
 from jaxserve.commands.cli import main
 from tests.support.expected import golden_cases
+from tests.support.server import QUICK_LLAMA
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -22,7 +23,7 @@ def line(custom_id, url="/v1/completions", **body):
 def command(folder, tmp_path, lines, *flags):
     (tmp_path / "in.jsonl").write_bytes(codecs.BOM_UTF8 + "\r\n\r\n".join(lines).encode())
     files = ["-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"]
-    return [*JAXSERVE, "run-batch", "--model", folder, *files, *as_flags(SMALL), "--enforce-eager", *flags]
+    return [*JAXSERVE, "run-batch", "--model", folder, *files, *QUICK_LLAMA, *flags]
 
 
 def test_results_are_the_librarys_in_the_files_order_and_a_bad_request_fails_alone(seeded, llm, tmp_path):

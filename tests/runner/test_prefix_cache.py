@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from devtools.server import SMALL, as_flags, running_server
+from devtools.server import SMALL, as_flags
 from jaxserve import LLM, SamplingParams
+from tests.support.server import running_server
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0)
 PAGE = 16

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from devtools.server import SMALL, as_flags, running_server
+from devtools.server import SMALL, as_flags
 from devtools.shapes import LLAMA_8B, published_config
 from jaxserve import LLM, SamplingParams, StartupError
 from jaxserve.config import EngineConfig
@@ -21,6 +21,7 @@ from jaxserve.weights.loading import weight_bytes
 from jaxserve.weights.split import Split
 from jaxserve.weights.tensors import TensorFiles
 from tests.support.expected import check_cases, golden_cases
+from tests.support.server import running_server
 
 slow = pytest.mark.slow
 

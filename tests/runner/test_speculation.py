@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devtools.seeded import make_checkpoint
-from devtools.server import SMALL, running_server
+from devtools.server import SMALL
 from jaxserve import LLM, SamplingParams, StartupError, StructuredOutputsParams
 from jaxserve.config import ServerConfig
 from jaxserve.config.flags import parse_flags
@@ -27,6 +27,7 @@ from tests.runner.test_prefix_cache import random_tokens, warm_and_cold
 from tests.server.test_talking import check_every_case
 from tests.support.engines import ScriptedDrafts, run, tightened
 from tests.support.expected import TINY, TOLERANCE, check_cases, golden_cases
+from tests.support.server import running_server
 
 SETUP_C = shlex.split(
     "--served-model-name Qwen3.5-35B-A3B --port 8000 --max-num-seqs 128 --max-model-len 262144 "

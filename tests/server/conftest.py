@@ -1,6 +1,7 @@
 import pytest
 
-from devtools.server import SMALL, as_flags, running_server
+from devtools.server import SMALL, as_flags
+from tests.support.server import running_server
 
 
 @pytest.fixture(scope="session")

@@ -6,12 +6,13 @@ import psutil
 import pytest
 
 from devtools.seeded.adapters import make_adapter
-from devtools.server import JAXSERVE, as_flags, running_server, wait_until
+from devtools.server import JAXSERVE, as_flags, wait_until
 from jaxserve import StartupError
 from jaxserve.config import ServerConfig
 from jaxserve.config.options import build_config
 from tests.support.adapters import WITH_SLOTS, adapter_cases, edit_adapter
 from tests.support.expected import golden_cases
+from tests.support.server import running_server
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 FLAGS = ["--enable-lora", *as_flags({name: value for name, value in WITH_SLOTS.items() if name != "enable_lora"})]
@@ -149,6 +150,7 @@ def test_a_server_whose_replicas_all_die_comes_back_with_its_adapters(seeded, fo
         *FLAGS,
         "-dp=2",
         "--enforce-eager",
+        "--no-check-kernels",  # The fixture has checked them.
         "--allow-runtime-lora-updating",
         "--lora-modules",
         f"all={folders['all']}",

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from devtools.server import running_server
 from jaxserve import SamplingParams
+from tests.support.server import running_server
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -8,13 +8,14 @@ import re
 import psutil
 import pytest
 
-from devtools.server import SMALL, as_flags, running_server, wait_until
+from devtools.server import wait_until
 from jaxserve import LLM, JaxserveError, StartupError
 from jaxserve.commands.cli import main
 from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Limits, Request, Sampling, Stats
 from jaxserve.server import engine_client
 from jaxserve.server.load_balancer import LoadBalancer
+from tests.support.server import QUICK_LLAMA, running_server
 
 COMPLETIONS = "/v1/completions"
 PROMPTS = [[5 + at] * (3 + at) for at in range(4)]
@@ -22,8 +23,8 @@ PROMPTS = [[5 + at] * (3 + at) for at in range(4)]
 
 @pytest.fixture(scope="module")
 def pair(seeded):
-    flags = "--enforce-eager", "--enable-sleep-mode", "-dp", 2, "--seed", 1
-    with running_server(seeded("llama"), *as_flags(SMALL), *flags) as server:
+    flags = "--enable-sleep-mode", "-dp", 2, "--seed", 1
+    with running_server(seeded("llama"), *QUICK_LLAMA, *flags) as server:
         yield server
 
 

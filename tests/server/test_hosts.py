@@ -16,7 +16,7 @@ import pytest
 
 from devtools import null_driver
 from devtools.seeded.adapters import make_adapter
-from devtools.server import JAXSERVE, SMALL, as_flags, running_server, wait_until
+from devtools.server import JAXSERVE, SMALL, as_flags, wait_until
 from jaxserve import LLM, StartupError
 from jaxserve.config import EngineConfig
 from jaxserve.engine.plan import Capacity
@@ -27,6 +27,7 @@ from pallas_kernels.backend import Backend
 from tests.support.adapters import adapter_cases
 from tests.support.expected import TOLERANCE, golden_cases
 from tests.support.images import check_chat_route, image_cases
+from tests.support.server import running_server
 
 slow = pytest.mark.slow
 NAME = "qwen3_5"

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from devtools.seeded import picture
-from devtools.server import as_flags, running_server, wait_until
+from devtools.server import as_flags, wait_until
 from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Image, Request, Sampling
 from jaxserve.server import limits
@@ -18,6 +18,7 @@ from jaxserve.server.errors import UnavailableError
 from jaxserve.server.threads import HandlerPool
 from tests.support.file_server import serving
 from tests.support.images import QUICK, asking, check_chat_route, data_url, image_cases, saved
+from tests.support.server import running_server
 
 NAME, CHAT = "qwen3_5_images", "/v1/chat/completions"
 CASE = image_cases(NAME)[0]

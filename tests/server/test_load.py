@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-from devtools.server import SMALL, as_flags, running_server, wait_until
+from devtools.server import SMALL, as_flags, wait_until
+from tests.support.server import running_server
 
 pytestmark = pytest.mark.optimised
 

@@ -12,12 +12,13 @@ import psutil
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from devtools.server import SMALL, as_flags, running_server, wait_until
+from devtools.server import as_flags, running_server, wait_until
 from jaxserve import RequestError, StartupError, __version__
 from jaxserve.engine_process.memory import read_memory
 from jaxserve.server.context import RequestContext
 from jaxserve.server.errors import reason_of
 from jaxserve.server.tracing import Tracer, export_protocol
+from tests.support.server import QUICK_LLAMA
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 KEY, TOKEN, TEXT = "sesame-1234", "hf_sesame", "my diagnosis is zebrapox"
@@ -54,7 +55,7 @@ def collector():
 def watched(seeded, collector):
     options = {"otlp_traces_endpoint": collector[0], "hf_token": TOKEN, "disable_access_log_for_endpoints": "/tokenize"}
     env = os.environ | {"VLLM_API_KEY": KEY, "OTEL_BSP_SCHEDULE_DELAY": "50", "no_grpc_proxy": "127.0.0.1"}
-    with running_server(seeded("llama"), *as_flags(SMALL | options), "--enforce-eager", env=env) as server:
+    with running_server(seeded("llama"), *QUICK_LLAMA, *as_flags(options), env=env) as server:
         server.http.headers["x-api-key"] = KEY
         yield server
 

@@ -11,7 +11,7 @@ import ssl
 import httpx
 import pytest
 
-from devtools.server import SMALL, as_flags, running_server, wait_until
+from devtools.server import SMALL, as_flags, wait_until
 from jaxserve import StartupError
 from jaxserve.config import ServerConfig
 from jaxserve.engine.request import Stats
@@ -19,6 +19,7 @@ from jaxserve.server import context
 from jaxserve.server.errors import note_error
 from jaxserve.server.status import status_line
 from jaxserve.server.tls import tls_context
+from tests.support.server import QUICK_LLAMA, running_server
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -45,7 +46,7 @@ def guarded(seeded, traces):
     options = {"root_path": "/llm", "allowed_origins": json.dumps([SITE]), "allowed_methods": "POST"}
     options |= {"allowed_headers": '["authorization"]', "max_num_queued_reqs": 12, "max_num_queued_tokens": 100}
     options |= {"profile_dir": traces, "log_stats_interval": 0.2}
-    with running_server(seeded("llama"), *flags, *as_flags(SMALL | options)) as server:
+    with running_server(seeded("llama"), *flags, *as_flags(SMALL | options), "--no-check-kernels") as server:
         server.http.headers["authorization"] = f"Bearer {KEY}"
         yield server
 
@@ -209,7 +210,7 @@ def test_tls_with_client_certificates_on_a_quiet_server_without_pages(seeded, pe
 
     cipher, other_cipher = "ECDHE-RSA-AES256-GCM-SHA384", "ECDHE-RSA-AES128-GCM-SHA256"
     tls = {"ssl_certfile": pem[0], "ssl_keyfile": pem[1], "ssl_ca_certs": pem[0]}
-    flags = [*as_flags(SMALL | tls | {"ssl_ciphers": cipher, "log_stats_interval": 0.1}), "--enforce-eager"]
+    flags = [*QUICK_LLAMA, *as_flags(tls | {"ssl_ciphers": cipher, "log_stats_interval": 0.1})]
     flags += ["--disable-fastapi-docs", "--disable-log-stats", "--disable-uvicorn-access-log"]
     with running_server(seeded("llama"), *flags, env=os.environ | {"VLLM_API_KEY": KEY}, verify=client()) as server:
         assert (server.url[:6], server.http.get("/v1/models").status_code) == ("https:", 401)
@@ -226,7 +227,7 @@ def test_tls_with_client_certificates_on_a_quiet_server_without_pages(seeded, pe
 
 @pytest.mark.slow
 def test_the_log_level_quietens_the_http_server_and_it_listens_only_where_it_is_told(seeded):
-    with running_server(seeded("llama"), *as_flags(SMALL), "--enforce-eager", "--uvicorn-log-level=error") as server:
+    with running_server(seeded("llama"), *QUICK_LLAMA, "--uvicorn-log-level=error") as server:
         assert server.http.get("/v1/models").status_code == 200
         assert not re.search("Started server|/v1/models", server.log_file.read_text())
         listening = [each for each in server.engine.parent().net_connections() if each.status == "LISTEN"]

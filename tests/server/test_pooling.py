@@ -11,10 +11,11 @@ from langchain_openai import OpenAIEmbeddings
 from safetensors.numpy import load_file, save_file
 
 from devtools.seeded.adapters import make_adapter
-from devtools.server import SMALL, as_flags, running_server
+from devtools.server import SMALL, as_flags
 from jaxserve import LLM
 from jaxserve.lora.request import LoRARequest
 from tests.support.expected import golden_cases
+from tests.support.server import running_server
 
 TOLERANCE = 1e-4
 VECTORS = {case["text"]: case["embedding"] for case in golden_cases("qwen3_embedding") if not case["params"]}

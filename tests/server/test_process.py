@@ -8,9 +8,10 @@ import subprocess
 import psutil
 import pytest
 
-from devtools.server import JAXSERVE, SMALL, as_flags, running_server, wait_until
+from devtools.server import JAXSERVE, wait_until
 from jaxserve.config import ServerConfig
 from tests.support.damage import with_nan_token
+from tests.support.server import QUICK_LLAMA, running_server
 
 COMPLETIONS = "/v1/completions"
 LONG = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "n": 16}
@@ -43,7 +44,7 @@ if "jaxserve.engine_process.main" in sys.orig_argv:
 
 
 def quick_server(seeded, *flags, env=None):
-    return running_server(seeded("llama"), *as_flags(SMALL), "--enforce-eager", *flags, env=env)
+    return running_server(seeded("llama"), *QUICK_LLAMA, *flags, env=env)
 
 
 @pytest.fixture
@@ -170,7 +171,7 @@ def test_a_signal_during_start_up_leaves_nothing_behind(seeded, number, status):
 
 
 def test_non_finite_logits_get_a_500_and_the_server_goes_on(edited):
-    with running_server(with_nan_token(edited("llama")), *as_flags(SMALL), "--enforce-eager") as server:
+    with running_server(with_nan_token(edited("llama")), *QUICK_LLAMA) as server:
         failed = server.http.post(COMPLETIONS, json={"prompt": [0]})
         assert (failed.status_code, "non-finite" in failed.json()["error"]["message"]) == (500, True)
         assert server.post(COMPLETIONS, prompt=[5, 6, 7], temperature=0, max_tokens=2)["choices"]

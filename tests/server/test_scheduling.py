@@ -4,8 +4,9 @@ import contextlib
 
 import pytest
 
-from devtools.server import SMALL, as_flags, running_server
+from devtools.server import as_flags
 from jaxserve import SamplingParams
+from tests.support.server import QUICK_LLAMA, running_server
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -17,7 +18,7 @@ def drafting(seeded):
         "scheduling_policy": "priority",
         "speculative_config": '{"method":"ngram","num_speculative_tokens":3,"adaptive":false}',
     }
-    with running_server(seeded("llama"), *as_flags(SMALL | options), "--enforce-eager") as server:
+    with running_server(seeded("llama"), *QUICK_LLAMA, *as_flags(options)) as server:
         yield server
 
 

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 from pydantic import Field
 
-from devtools.server import running_server
+from tests.support.server import running_server
 
 pytestmark = pytest.mark.slow
 

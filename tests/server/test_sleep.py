@@ -3,7 +3,8 @@
 import concurrent.futures
 import contextlib
 
-from devtools.server import SMALL, as_flags, running_server, wait_until
+from devtools.server import wait_until
+from tests.support.server import QUICK_LLAMA, running_server
 
 ASK = {"prompt": list(range(5, 45)), "temperature": 0, "max_tokens": 100, "ignore_eos": True, "logprobs": 3}
 ROUTES = ("/sleep", "/wake_up", "/reset_prefix_cache")
@@ -14,8 +15,8 @@ def test_the_routes_are_absent_unless_switched_on(server):
 
 
 def test_a_server_sleeps_once_its_requests_have_ended_and_wakes_to_the_same_tokens(seeded):
-    flags = "--enable-sleep-mode", "--api-key=key", "--enforce-eager", "--logprobs-mode=processed_logprobs"
-    with running_server(seeded("llama"), *flags, *as_flags(SMALL)) as server:
+    flags = "--enable-sleep-mode", "--api-key=key", "--logprobs-mode=processed_logprobs"
+    with running_server(seeded("llama"), *flags, *QUICK_LLAMA) as server:
         assert {server.http.post(path).status_code for path in ROUTES} == {401}
         server.http.headers["Authorization"] = "Bearer key"
 

@@ -3,9 +3,9 @@
 import openai
 import pytest
 
-from devtools.server import SMALL, as_flags, running_server
 from jaxserve import RequestError
 from jaxserve.server.store import ResponseStore, StoredResponse
+from tests.support.server import QUICK_LLAMA, running_server
 
 SHORT = {"model": "tiny", "max_output_tokens": 6, "temperature": 0}
 CLOCK = {"type": "function", "name": "clock", "parameters": {"properties": {}, "additionalProperties": False}}
@@ -55,8 +55,8 @@ def test_a_response_is_retrieved_as_it_was_given_until_it_is_deleted(server, str
 
 
 def test_a_response_is_private_to_its_key_and_the_store_is_bounded(seeded):
-    flags = "--enforce-eager", "--served-model-name", "tiny", "org/tiny", "--api-key", "a", "b", "--root-path", "/v1"
-    with running_server(seeded("llama"), *as_flags(SMALL), *flags, "--max-stored-responses-bytes", "4K") as server:
+    flags = "--served-model-name", "tiny", "org/tiny", "--api-key", "a", "b", "--root-path", "/v1"
+    with running_server(seeded("llama"), *QUICK_LLAMA, *flags, "--max-stored-responses-bytes", "4K") as server:
         mine, theirs = (server.sdk.with_options(api_key=key).responses for key in "ab")
         own = mine.create(input="Hello", **SHORT)
         for ask in (theirs.retrieve, theirs.delete, lambda id: theirs.create(input="a", previous_response_id=id)):

@@ -11,7 +11,8 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import jaxserve
-from devtools.server import TALKING, as_flags, running_server
+from devtools.server import TALKING, as_flags
+from tests.support.server import running_server
 
 pytestmark = pytest.mark.optimised  # They run thousands of steps.
 

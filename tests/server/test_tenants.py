@@ -5,8 +5,9 @@ import os
 import pytest
 
 from devtools.seeded import picture
-from devtools.server import as_flags, running_server
+from devtools.server import as_flags
 from tests.support.images import QUICK, asking, saved
+from tests.support.server import running_server
 
 # Python runs this as the server's process starts, and the engine's.
 COUNTING = """

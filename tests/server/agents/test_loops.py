@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from devtools.server import TALKING, as_flags, running_server
+from devtools.server import TALKING, as_flags
 from tests.support.agents import anthropic_client, stream
+from tests.support.server import running_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 

@@ -16,7 +16,8 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from jaxserve.config.gpus import GPUS
+from devtools.cards import L2_MIB_AND_GIGAHERTZ, shared_memory, threads_per_multiprocessor
+from jaxserve.config.gpus import GPUS, gpu_key
 from pallas_kernels.backend import Backend
 
 CARDS = {gpu.capability: gpu for gpu in reversed(GPUS.values())}  # the first of each generation
@@ -25,7 +26,7 @@ CARDS = {gpu.capability: gpu for gpu in reversed(GPUS.values())}  # the first of
 def target_config(capability, cuda="13.0.0"):
     """XLA's GpuTargetConfigProto as text. `cuda` is the CUDA level of driver and runtime."""
     card = CARDS[capability]
-    shared = Backend("triton", capability).shared_memory
+    shared, (l2_mib, gigahertz) = shared_memory(capability), L2_MIB_AND_GIGAHERTZ[gpu_key(card.device_kind)]
     features = "feature_extension: ACCELERATED_FEATURES" if capability >= 90 else ""
     return f"""
         platform_name: "CUDA" device_description_str: "{card.device_kind}"
@@ -34,13 +35,13 @@ def target_config(capability, cuda="13.0.0"):
           name: "{card.device_kind}" driver_version: "{cuda}" runtime_version: "{cuda}"
           cuda_compute_capability {{ major: {capability // 10} minor: {capability % 10} {features} }}
           core_count: {card.multiprocessors} fpus_per_core: {64 if capability == 80 else 128}
-          clock_rate_ghz: {card.gigahertz}
+          clock_rate_ghz: {gigahertz}
           device_memory_size: {card.memory} memory_bandwidth: {card.gigabytes_per_second * 10**9}
-          l2_cache_size: {card.l2_mib << 20} shared_memory_per_core: {shared + 1024}
+          l2_cache_size: {l2_mib << 20} shared_memory_per_core: {shared + 1024}
           shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
           registers_per_core_limit: 65536 registers_per_block_limit: 65536
           threads_per_warp: 32 threads_per_block_limit: 1024
-          threads_per_core_limit: {card.threads_per_multiprocessor}
+          threads_per_core_limit: {threads_per_multiprocessor(capability)}
           thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
           block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
         }}"""

@@ -20,8 +20,8 @@ from jaxserve.runner.sampling import Stages
 from jaxserve.runner.shapes import tokens_in
 from jaxserve.startup.memory import state_bytes_per_slot
 from jaxserve.weights.matrix import StoredMatrix
-from jaxserve.weights.naming import nodes_in
 from jaxserve.weights.split import WHOLE
+from jaxserve.weights.walking import nodes_in
 from jaxserve.weights.weight import dims_of, part_bytes
 
 LAUNCH_SECONDS = 2.3e-6  # assumed, for each launch in a graph

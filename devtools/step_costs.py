@@ -11,8 +11,8 @@ from flax import nnx
 from devtools.no_device import assemble
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.moe import Experts
-from jaxserve.weights.naming import nodes_in
 from jaxserve.weights.split import WHOLE
+from jaxserve.weights.walking import nodes_in
 from jaxserve.weights.weight import part_bytes
 
 STREAM_BYTES = 4 << 20  # A launch with fewer bytes of weights is bound by latency: each multiprocessor would get 32 KB.

@@ -141,11 +141,6 @@ class Backend:
         return table.get(self.capability, table[100 if self.has_tensor_memory else 120])
 
     @property
-    def shared_memory(self) -> int:
-        """Bytes of shared memory that one block may opt in to."""
-        return 1024 * {80: 163, 90: 227, 100: 227, 103: 227}.get(self.capability, 99)
-
-    @property
     def multiprocessors(self) -> int:
         """The count on this generation's flagship. It only sizes grids, so other cards are still correct."""
         if self.interpreted:

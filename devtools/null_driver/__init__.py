@@ -14,13 +14,12 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+from devtools.cards import L2_MIB_AND_GIGAHERTZ, NVLINKS, shared_memory, threads_per_multiprocessor
 from jaxserve.config.gpus import GPUS
-from pallas_kernels.backend import Backend
 
 HERE = Path(__file__).parent
 PACKAGES = Path(sysconfig.get_paths()["purelib"])
 LIBRARIES = "cuda.so.1", "cudart.so.13", "cublas.so.13", "cublasLt.so.13", "cudnn.so.9", "nccl.so.2", "nvidia-ml.so.1"
-NVLINKS = {80: 12, 90: 18, 100: 18, 103: 18}  # by compute capability; the other cards have none
 
 
 def environment(folder, gpu="h100", count=1, *, cuda=13000, busy_us=0, gib=None):
@@ -29,7 +28,7 @@ def environment(folder, gpu="h100", count=1, *, cuda=13000, busy_us=0, gib=None)
     `cuda` is the driver's CUDA level. With `busy_us` each graph lasts that long, so the host runs ahead as on a card.
     `gib` replaces the card's memory. XLA's allocator fills a table of a thirty-second of that, which takes seconds.
     """
-    folder, card = Path(folder), GPUS[gpu]
+    folder, card, (l2_mib, gigahertz) = Path(folder), GPUS[gpu], L2_MIB_AND_GIGAHERTZ[gpu]
     if not (folder / "sitecustomize.py").exists():
         _build(folder)
     facts = {
@@ -38,10 +37,10 @@ def environment(folder, gpu="h100", count=1, *, cuda=13000, busy_us=0, gib=None)
         "CAPABILITY": card.capability,
         "BYTES": gib << 30 if gib else card.memory,
         "CORES": card.multiprocessors,
-        "THREADS": card.threads_per_multiprocessor,
-        "SHARED_BYTES": Backend("triton", card.capability).shared_memory,
-        "L2_BYTES": card.l2_mib << 20,
-        "KHZ": round(card.gigahertz * 1e6),
+        "THREADS": threads_per_multiprocessor(card.capability),
+        "SHARED_BYTES": shared_memory(card.capability),
+        "L2_BYTES": l2_mib << 20,
+        "KHZ": round(gigahertz * 1e6),
         "GB_PER_SECOND": card.gigabytes_per_second,
         "NVLINKS": NVLINKS.get(card.capability, 0),
         "CUDA": cuda,

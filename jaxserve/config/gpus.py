@@ -11,31 +11,25 @@ class Gpu(NamedTuple):
     gigabytes_per_second: int  # the memory's peak bandwidth
     teraflops: float  # in dense bfloat16, with float32 sums
     multiprocessors: int
-    l2_mib: int
-    gigahertz: float
     device_kind: str  # as JAX reports it
 
     @property
     def memory(self) -> int:
         return int(self.gib * 2**30)
 
-    @property
-    def threads_per_multiprocessor(self) -> int:
-        return 2048 if self.capability in (80, 90, 100, 103) else 1536
-
 
 GPUS = {
-    "a100": Gpu("A100 SXM 80GB", 80, 79, 2039, 312, 108, 40, 1.41, "NVIDIA A100-SXM4-80GB"),
-    "a10g": Gpu("A10G", 86, 21.9, 600, 70, 80, 6, 1.71, "NVIDIA A10G"),
-    "rtx3090": Gpu("RTX 3090", 86, 23.5, 936, 71, 82, 6, 1.70, "NVIDIA GeForce RTX 3090"),
-    "l4": Gpu("L4", 89, 21.9, 300, 121, 58, 48, 2.04, "NVIDIA L4"),
-    "l40s": Gpu("L40S", 89, 44, 864, 362, 142, 96, 2.52, "NVIDIA L40S"),
-    "rtx4090": Gpu("RTX 4090", 89, 23.5, 1008, 165.2, 128, 72, 2.52, "NVIDIA GeForce RTX 4090"),
-    "h100": Gpu("H100 SXM 80GB", 90, 79, 3350, 989, 132, 50, 1.98, "NVIDIA H100 80GB HBM3"),
-    "h200": Gpu("H200", 90, 139, 4800, 989, 132, 50, 1.98, "NVIDIA H200"),
-    "b200": Gpu("B200", 100, 178, 7700, 2250, 148, 126, 1.96, "NVIDIA B200"),
-    "b300": Gpu("B300", 103, 267, 7700, 2250, 148, 126, 2.03, "NVIDIA B300 SXM6 AC"),
-    "rtx5090": Gpu("RTX 5090", 120, 31, 1792, 209.5, 170, 96, 2.41, "NVIDIA GeForce RTX 5090"),
+    "a100": Gpu("A100 SXM 80GB", 80, 79, 2039, 312, 108, "NVIDIA A100-SXM4-80GB"),
+    "a10g": Gpu("A10G", 86, 21.9, 600, 70, 80, "NVIDIA A10G"),
+    "rtx3090": Gpu("RTX 3090", 86, 23.5, 936, 71, 82, "NVIDIA GeForce RTX 3090"),
+    "l4": Gpu("L4", 89, 21.9, 300, 121, 58, "NVIDIA L4"),
+    "l40s": Gpu("L40S", 89, 44, 864, 362, 142, "NVIDIA L40S"),
+    "rtx4090": Gpu("RTX 4090", 89, 23.5, 1008, 165.2, 128, "NVIDIA GeForce RTX 4090"),
+    "h100": Gpu("H100 SXM 80GB", 90, 79, 3350, 989, 132, "NVIDIA H100 80GB HBM3"),
+    "h200": Gpu("H200", 90, 139, 4800, 989, 132, "NVIDIA H200"),
+    "b200": Gpu("B200", 100, 178, 7700, 2250, 148, "NVIDIA B200"),
+    "b300": Gpu("B300", 103, 267, 7700, 2250, 148, "NVIDIA B300 SXM6 AC"),
+    "rtx5090": Gpu("RTX 5090", 120, 31, 1792, 209.5, 170, "NVIDIA GeForce RTX 5090"),
 }
 
 

@@ -7,7 +7,7 @@ each request fills blocks of its own while there are many, and the gaps in other
 
 from collections.abc import Sequence
 
-from jaxserve.engine.pages import Holding, LruPool, PagePool
+from jaxserve.engine.pages import LruPool, PagePool, RequestPages
 from jaxserve.engine.plan import Capacity, PoolLayout
 
 _NO_GAP, _HAS_EMPTY, _HAS_IDLE = range(3)
@@ -34,7 +34,7 @@ class CarvedPool(PagePool):
         """How many more blocks it would hold with these pages."""
         return sum(not self._held[block] for block in {page // self.per_block for page in pages})
 
-    def take_for(self, holding: Holding) -> int:
+    def take_for(self, holding: RequestPages) -> int:
         block = holding.pages[-1] // self.per_block if holding.pages else None
         if block is None or not self._empty[block]:
             block = self._next_block()

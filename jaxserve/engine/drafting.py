@@ -16,7 +16,7 @@ _DRIFT = 1 / 512
 _TOLERATED_LOSS = 0.03  # The estimates are no finer.
 
 
-class Drafting:
+class DraftPolicy:
     def __init__(self, capacity: Capacity) -> None:
         self._costs, self._most = capacity.step_costs, capacity.drafts
         # N-grams are proposed in every step, so they are judged even while no step verifies them.

@@ -36,7 +36,7 @@ class Guide(Protocol):
         """An independent copy, to look ahead along drafts. It may be used until the next is made."""
 
 
-class Contained:
+class GuardedGuide:
     """A guide runs a client's grammar inside the step loop. If it fails, its request does, and the engine goes on."""
 
     def __init__(self, guide: Guide) -> None:
@@ -50,7 +50,7 @@ class Contained:
 
     def fork(self) -> Guide:
         forked = self._attempt(self._guide.fork)
-        return Contained(forked) if forked else self
+        return GuardedGuide(forked) if forked else self
 
     def _attempt(self, method: Callable[..., T], *arguments: int) -> T | None:
         try:

@@ -84,7 +84,7 @@ class LruPool:
 
 
 @dataclasses.dataclass(slots=True)
-class Holding:
+class RequestPages:
     """One request's pages in one pool: the entries of its page table from `first` on."""
 
     first: int = 0
@@ -105,26 +105,26 @@ class PagePool(LruPool):
         """The first entry of a page table that a query at `position` can see."""
         return max(position - self.layout.window + 1, 0) // self._page_size if self.layout.window else 0
 
-    def lacks(self, holding: Holding, length: int) -> int:
+    def lacks(self, holding: RequestPages, length: int) -> int:
         """How many more pages `holding` needs to reach `length` tokens."""
         return -(-length // self._page_size) - holding.first - len(holding.pages)
 
-    def take_for(self, holding: Holding) -> int:
+    def take_for(self, holding: RequestPages) -> int:
         return self.take()
 
-    def extend(self, holding: Holding) -> tuple[int, int]:
+    def extend(self, holding: RequestPages) -> tuple[int, int]:
         """Adds one page; returns its index in the page table, and the page."""
         holding.pages.append(self.take_for(holding))
         return holding.first + len(holding.pages) - 1, holding.pages[-1]
 
-    def slide(self, holding: Holding, position: int, marks: Iterable[int]) -> None:
+    def slide(self, holding: RequestPages, position: int, marks: Iterable[int]) -> None:
         """Drops the pages that no query from `position` on can see. Those that a query at a mark sees are valued."""
         while holding.first < self.first_visible(position):
             valued = any(self.first_visible(mark) <= holding.first < mark // self._page_size for mark in marks)
             self.drop(holding.pages.popleft(), valued=valued)
             holding.first += 1
 
-    def release(self, holding: Holding) -> None:
+    def release(self, holding: RequestPages) -> None:
         while holding.pages:
             self.drop(holding.pages.pop())  # The last page goes first: it is of no use without the others.
         holding.first = 0

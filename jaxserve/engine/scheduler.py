@@ -10,7 +10,7 @@ import time
 
 from jaxserve.engine.adapters import AdapterSlots
 from jaxserve.engine.blocks import Budget
-from jaxserve.engine.drafting import Drafting
+from jaxserve.engine.drafting import DraftPolicy
 from jaxserve.engine.forecast import Forecast
 from jaxserve.engine.images import ImageCache
 from jaxserve.engine.pages import PagePool, pages_at_peak
@@ -30,7 +30,7 @@ class Scheduler:
         self.pools = self.budget.pools
         self.prefixes = PrefixCache(capacity, self.budget)
         self.forecast = Forecast(capacity, self.budget)
-        self.drafting = Drafting(capacity)
+        self.drafting = DraftPolicy(capacity)
         self.images = ImageCache(capacity.images) if capacity.images else None
         self.adapters = AdapterSlots(capacity.adapter_slots)
         self.free_slots = list(reversed(range(capacity.max_num_seqs)))

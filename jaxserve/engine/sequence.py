@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxserve.engine.guide import Constraint, Contained, Guide
-from jaxserve.engine.pages import Holding
+from jaxserve.engine.guide import Constraint, GuardedGuide, Guide
+from jaxserve.engine.pages import RequestPages
 from jaxserve.engine.request import Adapter, FinishReason, Image, Request, Sampling, TokenScore
 
 _FREE = Constraint()
@@ -27,7 +27,7 @@ class Sequence:
     cache_salt: str | None
     adapter: Adapter | None
     is_constrained: bool  # whether its next tokens may be
-    holdings: list[Holding]
+    holdings: list[RequestPages]
 
     finished: bool = False
     preemptions: int = 0
@@ -64,7 +64,7 @@ class Sequence:
             rank,
             sampling,
             seed,
-            Contained(guide) if guide else None,
+            GuardedGuide(guide) if guide else None,
             tokens=list(request.prompt),
             prompt_length=length,
             last_length=length + sampling.max_tokens,
@@ -73,7 +73,7 @@ class Sequence:
             cache_salt=request.cache_salt,
             adapter=request.adapter,
             is_constrained=bool(guide or sampling.banned_phrases or sampling.min_tokens),
-            holdings=[Holding() for _ in range(num_pools)],
+            holdings=[RequestPages() for _ in range(num_pools)],
         )
 
     @property

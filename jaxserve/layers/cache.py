@@ -48,7 +48,7 @@ class Pages(NamedTuple):
 Cache = PagedCache | StateCache
 
 
-class Paging(NamedTuple):
+class PageTable(NamedTuple):
     table: jax.Array  # [slots, pages per request]
     writes: jax.Array  # [T] page * page_size + offset; -1 for padding
 
@@ -56,7 +56,7 @@ class Paging(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class StepContext:
     batch: RaggedBatch
-    paging: dict[int | None, Paging]  # by window
+    paging: dict[int | None, PageTable]  # by window
     backend: Backend
     split: Split
     drafts: tuple[jax.Array, jax.Array] | None = None  # [S] each, for recurrent layers: `Drafts.counts` and `accepted`

@@ -9,15 +9,16 @@ from jax.typing import DTypeLike
 
 from jaxserve.layers.cache import StepContext
 from jaxserve.layers.lora import LowRank
-from jaxserve.weights.matrix import Storage, Stored, StoredMatrix
+from jaxserve.weights.matrix import Storage, StorageAware, StoredMatrix
 from jaxserve.weights.split import Axis, Dim, Split
 from jaxserve.weights.weight import Source, value, weight
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import ACTIVATIONS, Finish, Matrix, gated, is_small, linear, matmul, wants_kernel
+from pallas_kernels.matmul import ACTIVATIONS, Finish, Matrix, is_small, linear, matmul, wants_kernel
+from pallas_kernels.matmul.reference import gated
 from pallas_kernels.partial_sums import PartialSums
 
 
-class Linear(Stored):
+class Linear(StorageAware):
     """One product for one or several of the checkpoint's projections, which `parts` names with their outputs.
 
     The names are those in the parent module, since a merged projection has none of its own. The methods that give
@@ -133,7 +134,7 @@ class Embedding(nnx.Module):
         return split.gather(matmul(hidden, Matrix(value(self.weight)), backend=backend), self.vocab)
 
 
-class Head(Stored):
+class Head(StorageAware):
     """A `[V, D]` head of its own, which unlike a table may be quantised."""
 
     matrix: StoredMatrix

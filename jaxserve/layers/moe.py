@@ -12,7 +12,7 @@ from jaxserve.layers.cache import StepContext
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.lora import LowRank
 from jaxserve.layers.mlp import GatedMLP
-from jaxserve.weights.matrix import Storage, Stored, StoredMatrix
+from jaxserve.weights.matrix import Storage, StorageAware, StoredMatrix
 from jaxserve.weights.split import Axis, Dim
 from jaxserve.weights.weight import EACH_EXPERT, Source
 from pallas_kernels.matmul import Activation, Added, fused_moe, is_small
@@ -22,7 +22,7 @@ from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.route import route, route_beside
 
 
-class Experts(Stored):
+class Experts(StorageAware):
     """Gated MLPs, stacked. A checkpoint stores them stacked too, or one by one."""
 
     gate_up: StoredMatrix  # [E, 2F, D]

@@ -12,8 +12,6 @@ from jaxserve.weights.weight import value, vector
 from pallas_kernels.norm import Update, add_norm
 from pallas_kernels.norm.reference import rms
 
-__all__ = ["NormStyle", "RMSNorm", "Stream", "StreamNorm", "rms"]
-
 
 @dataclasses.dataclass(frozen=True)
 class NormStyle:
@@ -30,14 +28,14 @@ class RMSNorm(nnx.Module):
         return rms(x, self.style.eps) * (value(self.weight) + self.style.offset)
 
 
-class Stream(NamedTuple):
+class Residual(NamedTuple):
     """What passes from block to block, with the same shapes throughout."""
 
     x: jax.Array  # [T, D] float32: the residual stream
     normed: jax.Array  # [T, D] in the model's type: what the next block reads
 
 
-class StreamNorm(RMSNorm):
+class ResidualNorm(RMSNorm):
     """The norm by which a block reads the residual stream. It adds the previous block's result in the same launch."""
 
     def __init__(self, width: int, style: NormStyle, dtype: DTypeLike) -> None:
@@ -51,9 +49,9 @@ class StreamNorm(RMSNorm):
         update: Update | None = None,
         update_norm: RMSNorm | None = None,
         scalar: jax.Array | None = None,
-    ) -> Stream:
+    ) -> Residual:
         """Of `(x + update_norm(update)) * scalar`."""
-        return Stream(*self.read_with((), x, step, update, update_norm, scalar))
+        return Residual(*self.read_with((), x, step, update, update_norm, scalar))
 
     def read_with(
         self,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxserve.layers.cache import Paging, StepContext
+from jaxserve.layers.cache import PageTable, StepContext
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.norm import rms
 from jaxserve.weights.split import Axis, AxisName, Split
@@ -48,7 +48,7 @@ def image_context(live: jax.Array, patches: int, most: int, backend: Backend, sp
     zero, index = jnp.zeros(1, jnp.int32), jnp.arange(patches)
     batch = RaggedBatch(jnp.append(zero, live), live[None], zero, jnp.maximum(live - 1 - index, 0))
     table = jnp.minimum(jnp.arange(most // PAGE), patches // PAGE - 1)[None]
-    return StepContext(batch, {None: Paging(table, index)}, backend, split)
+    return StepContext(batch, {None: PageTable(table, index)}, backend, split)
 
 
 def tower_axis(name: AxisName, count: int, devices: int, unit: int = 1) -> Axis:

@@ -11,8 +11,8 @@ from jaxserve.layers.linear import Linear
 from jaxserve.layers.lora import LowRank
 from jaxserve.layers.moe import Experts
 from jaxserve.models.base import CausalLM
-from jaxserve.weights.naming import walk
 from jaxserve.weights.split import WHOLE, Dim, Split
+from jaxserve.weights.walking import walk
 from jaxserve.weights.weight import Weight, dims_of, part_bytes, value
 
 

@@ -12,7 +12,7 @@ from jaxserve.engine.request import ONLY_TEXT
 from jaxserve.errors import StartupError
 from jaxserve.layers.cache import Cache, StepContext
 from jaxserve.layers.linear import Embedding, Head
-from jaxserve.layers.norm import StreamNorm
+from jaxserve.layers.norm import ResidualNorm
 from jaxserve.layers.shortlist import Candidates, Shortlist
 from jaxserve.models.hf_config import HFConfig
 from jaxserve.models.vision.base import Tower
@@ -35,11 +35,11 @@ class ImageInputs(NamedTuple):
 
 
 class Backbone(nnx.Module):
-    def __init__(self, embed_tokens: Embedding, layers: Sequence[Any], norm: StreamNorm) -> None:
+    def __init__(self, embed_tokens: Embedding, layers: Sequence[Any], norm: ResidualNorm) -> None:
         self.embed_tokens, self.layers, self.norm = embed_tokens, nnx.List(layers), norm
 
     @property
-    def norms(self) -> list[StreamNorm]:
+    def norms(self) -> list[ResidualNorm]:
         """The one before each layer, and then the final one."""
         return [*(layer.input_layernorm for layer in self.layers), self.norm]
 
@@ -118,7 +118,7 @@ class CausalLM(nnx.Module):
         self.activation_width = max(self.activation_width, draft.activation_width) + tapped
 
 
-class Drafted(NamedTuple):
+class DraftStates(NamedTuple):
     final: jax.Array  # [T, any] what the draft model's head reads
     carried: jax.Array  # [T, any] the state that it takes with the token that this gives
     pools: list[Any]
@@ -147,7 +147,7 @@ class DraftModel(nnx.Module):
         images: ImageInputs | None,
         pools: list[Any],
         step: StepContext,
-    ) -> Drafted:
+    ) -> DraftStates:
         """For [T] states at these positions, and the token after each."""
         raise NotImplementedError
 

@@ -13,7 +13,7 @@ from jaxserve.layers.gated_delta import GatedDelta
 from jaxserve.layers.linear import Embedding
 from jaxserve.layers.mlp import GatedMLP
 from jaxserve.layers.moe import SparseMLP
-from jaxserve.layers.norm import NormStyle, Stream, StreamNorm
+from jaxserve.layers.norm import NormStyle, Residual, ResidualNorm
 from jaxserve.layers.rotary import Rotary, Rotation
 from jaxserve.models.base import Backbone, CausalLM, ImageInputs, widest_activation
 from jaxserve.models.hf_config import HFConfig
@@ -24,17 +24,17 @@ FeedForward = GatedMLP | SparseMLP
 
 class DecoderLayer(nnx.Module):
     def __init__(self, width: int, norm: NormStyle, mixer: Mixer, mlp: FeedForward) -> None:
-        self.input_layernorm = StreamNorm(width, norm, mixer.out.dtype)
+        self.input_layernorm = ResidualNorm(width, norm, mixer.out.dtype)
         if isinstance(mixer, Attention):
             self.self_attn = mixer
         else:
             self.linear_attn = mixer
-        self.post_attention_layernorm = StreamNorm(width, norm, mixer.out.dtype)
+        self.post_attention_layernorm = ResidualNorm(width, norm, mixer.out.dtype)
         self.mlp = mlp
 
     def __call__(
-        self, stream: Stream, cache: Any, rotation: Rotation, step: StepContext, following: StreamNorm
-    ) -> tuple[Stream, Any]:
+        self, stream: Residual, cache: Any, rotation: Rotation, step: StepContext, following: ResidualNorm
+    ) -> tuple[Residual, Any]:
         if hasattr(self, "self_attn"):
             mixed, cache = self.self_attn(stream.normed, cache, rotation, step)
         else:
@@ -59,8 +59,8 @@ class Decoder(CausalLM):
         config.expect("use_bidirectional_attention", False)
         width = config.size("hidden_size")
         layers = [DecoderLayer(width, norm, mixer, mlp) for mixer, mlp in blocks]
-        backbone = Backbone(Embedding(config.size("vocab_size"), width, dtype), layers, StreamNorm(width, norm, dtype))
-        super().__init__(config, backbone, dtype)
+        embedding = Embedding(config.size("vocab_size"), width, dtype)
+        super().__init__(config, Backbone(embedding, layers, ResidualNorm(width, norm, dtype)), dtype)
         self.rotary = rotary
         self.max_positions = max(config.size("max_position_embeddings"), rotary.reach)
         self.caches = tuple(mixer.cache for mixer, _ in blocks)
@@ -70,7 +70,7 @@ class Decoder(CausalLM):
 
     def embed(
         self, tokens: jax.Array, positions: jax.Array, images: ImageInputs | None, step: StepContext
-    ) -> tuple[Stream, Rotation]:
+    ) -> tuple[Residual, Rotation]:
         x, rotation = self.embedded(tokens, positions, images, step)
         return self.model.norms[0].read(x, step), rotation
 

@@ -16,7 +16,7 @@ from jaxserve.layers.cache import PagedCache, StepContext
 from jaxserve.layers.linear import Embedding, Linear
 from jaxserve.layers.mlp import GatedMLP
 from jaxserve.layers.moe import Experts, route_with_mlp
-from jaxserve.layers.norm import NormStyle, RMSNorm, StreamNorm
+from jaxserve.layers.norm import NormStyle, ResidualNorm, RMSNorm
 from jaxserve.layers.rotary import Rotary, Rotation
 from jaxserve.models.base import Backbone, CausalLM, ImageInputs, widest_activation
 from jaxserve.models.hf_config import FULL, SLIDING, HFConfig
@@ -29,7 +29,7 @@ from pallas_kernels.norm.reference import joined
 from pallas_kernels.partial_sums import PartialSums
 
 
-class Stream(NamedTuple):
+class GemmaResidual(NamedTuple):
     x: jax.Array  # [T, D] float32
     normed: jax.Array  # [T, D] in the model's type
     depth: jax.Array  # A value, not an attribute of the layer, so that layers of a kind share one program.
@@ -56,15 +56,15 @@ class Router(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, config: HFConfig, kind: str, cache: PagedCache, shares_kv: bool, dtype: jnp.dtype) -> None:
-        width, style = config.size("hidden_size"), _norm_style(config)
+        width, style = config.size("hidden_size"), NormStyle(config.norm_eps)
         hidden = config.size("intermediate_size")
         if shares_kv and config.optional("use_double_wide_mlp", bool, False):
             hidden *= 2
         self.kind = kind
-        self.input_layernorm = StreamNorm(width, style, dtype)
+        self.input_layernorm = ResidualNorm(width, style, dtype)
         self.self_attn = Attention(width, _attention_style(config, kind, cache, shares_kv), dtype)
         self.post_attention_layernorm = RMSNorm(width, style)
-        self.pre_feedforward_layernorm = StreamNorm(width, style, dtype)
+        self.pre_feedforward_layernorm = ResidualNorm(width, style, dtype)
         self.mlp = GatedMLP(width, hidden, dtype, activation="gelu_tanh")
         self.post_feedforward_layernorm = RMSNorm(width, style)
         self.layer_scalar = vector("layer_scalar", 1, jnp.float32)
@@ -82,8 +82,8 @@ class Layer(nnx.Module):
             self.post_per_layer_input_norm = RMSNorm(width, style)
 
     def __call__(
-        self, stream: Stream, pool: jax.Array, shared: Shared, step: StepContext, following: StreamNorm
-    ) -> tuple[Stream, jax.Array]:
+        self, stream: GemmaResidual, pool: jax.Array, shared: Shared, step: StepContext, following: ResidualNorm
+    ) -> tuple[GemmaResidual, jax.Array]:
         attended, pool = self.self_attn(stream.normed, pool, shared.rotations[self.kind], step)
         others = (value(self.router.scale), value(self.pre_feedforward_layernorm_2.weight)) if self.has_experts else ()
         x, *normed = self.pre_feedforward_layernorm.read_with(
@@ -96,7 +96,8 @@ class Layer(nnx.Module):
             (gate,) = self.input_gate.finished(x, "sums", step)
             gated = jax.nn.gelu(gate.total()) * shared.layer_inputs[:, stream.depth]
             update, update_norm = self.input_out.sums(gated, step), self.post_per_layer_input_norm
-        return Stream(*following.read(x, step, update, update_norm, value(self.layer_scalar)), stream.depth + 1), pool
+        residual = following.read(x, step, update, update_norm, value(self.layer_scalar))
+        return GemmaResidual(*residual, stream.depth + 1), pool
 
     def _mixture(self, normed: list[jax.Array], step: StepContext) -> tuple[Branch, ...]:
         """The dense MLP, the router and the experts each read a norm of their own."""
@@ -113,8 +114,8 @@ class Layer(nnx.Module):
 
 class GemmaBackbone(Backbone):
     def __init__(self, config: HFConfig, layers: list[Layer], dtype: jnp.dtype) -> None:
-        vocab, width, style = config.size("vocab_size"), config.size("hidden_size"), _norm_style(config)
-        super().__init__(Embedding(vocab, width, dtype), layers, StreamNorm(width, style, dtype))
+        vocab, width, style = config.size("vocab_size"), config.size("hidden_size"), NormStyle(config.norm_eps)
+        super().__init__(Embedding(vocab, width, dtype), layers, ResidualNorm(width, style, dtype))
         self.input_width = _layer_input_width(config)
         if self.input_width:
             config.expect("vocab_size_per_layer_input", vocab)
@@ -164,13 +165,13 @@ class Gemma4(CausalLM):
 
     def embed(
         self, tokens: jax.Array, positions: jax.Array, images: ImageInputs | None, step: StepContext
-    ) -> tuple[Stream, Shared]:
+    ) -> tuple[GemmaResidual, Shared]:
         x = self.model.embed_tokens.look_up(tokens, step.split) * math.sqrt(self.hidden_size)
         if images is not None:
             x, tokens = images.replace_in(x), jnp.where(images.rows < 0, tokens, self.pad_token)
         layer_inputs = self.model.layer_inputs(tokens, x, step) if self.model.input_width else None
         rotations = {kind: rotary.at(positions) for kind, rotary in self.rotaries}
-        return Stream(*self.model.norms[0].read(x, step), jnp.int32(0)), Shared(rotations, layer_inputs)
+        return GemmaResidual(*self.model.norms[0].read(x, step), jnp.int32(0)), Shared(rotations, layer_inputs)
 
     def logits(self, hidden: jax.Array, backend: Backend) -> jax.Array:
         logits = super().logits(hidden, backend)
@@ -210,16 +211,12 @@ def _attention_style(config: HFConfig, kind: str, cache: PagedCache, shares_kv: 
         config.size("num_attention_heads"),
         cache,
         bias=config.optional("attention_bias", bool, False),
-        qk_norm=_norm_style(config),
-        v_norm_eps=_norm_style(config).eps,
+        qk_norm=NormStyle(config.norm_eps),
+        v_norm_eps=config.norm_eps,
         scale=1.0,
         projects="" if shares_kv else "k" if keys_are_values else "kv",
         two_way=kind == SLIDING and config.optional("use_bidirectional_attention", str, None) == "vision",
     )
-
-
-def _norm_style(config: HFConfig) -> NormStyle:
-    return NormStyle(config.optional("rms_norm_eps", float, 1e-6))
 
 
 def _layer_input_width(config: HFConfig) -> int:

@@ -82,6 +82,10 @@ class HFConfig:
             layers[int(index)] = HFConfig(self._config | own | {"text_config": None}, "per_layer_config")
         return [tuple(map(layer.size, keys)) for layer in layers]
 
+    @property
+    def norm_eps(self) -> float:
+        return self.optional("rms_norm_eps", float, 1e-6)
+
     def rope_parameters(self, layer_type: str | None = None, **defaults: float) -> dict[str, Any]:
         """transformers 5 writes `rope_parameters`; earlier versions write `rope_theta` and `rope_scaling`."""
         new, old = self.optional("rope_parameters", dict, {}), self.optional("rope_scaling", dict, {})

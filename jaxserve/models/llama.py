@@ -33,5 +33,5 @@ def build_variant(
     styles = (AttentionStyle(heads, PagedCache(kv_heads, head_dim, window), bias, qkv_bias) for window in windows)
     hidden = config.size("intermediate_size")
     blocks = [(Attention(width, style, dtype), GatedMLP(width, hidden, dtype, bias=mlp_bias)) for style in styles]
-    norm = NormStyle(config.optional("rms_norm_eps", float, 1e-6))
+    norm = NormStyle(config.norm_eps)
     return Decoder(config, blocks, norm, Rotary.from_parameters(config.rope_parameters(), head_dim), dtype)

@@ -43,7 +43,7 @@ def _decoder(
     config: HFConfig, head_dim: int, windows: list[int | None], mlps: list[FeedForward], dtype: jnp.dtype
 ) -> CausalLM:
     config.expect("partial_rotary_factor", 1)
-    heads, norm = config.size("num_attention_heads"), NormStyle(config.optional("rms_norm_eps", float, 1e-6))
+    heads, norm = config.size("num_attention_heads"), NormStyle(config.norm_eps)
 
     def attention(window: int | None) -> Attention:
         cache = PagedCache(config.size("num_key_value_heads", heads), head_dim, window)

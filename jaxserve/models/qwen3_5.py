@@ -16,9 +16,9 @@ from jaxserve.layers.gated_delta import DeltaSizes, GatedDelta
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.mlp import GatedMLP
 from jaxserve.layers.moe import Experts, SparseMLP
-from jaxserve.layers.norm import NormStyle, RMSNorm, StreamNorm
+from jaxserve.layers.norm import NormStyle, ResidualNorm, RMSNorm
 from jaxserve.layers.rotary import Rotary
-from jaxserve.models.base import CausalLM, Drafted, DraftModel, ImageInputs
+from jaxserve.models.base import CausalLM, DraftModel, DraftStates, ImageInputs
 from jaxserve.models.decoder import Decoder, DecoderLayer, FeedForward, Mixer
 from jaxserve.models.hf_config import HFConfig
 from jaxserve.models.vision.qwen3_5 import Qwen35Tower
@@ -32,12 +32,12 @@ class DraftHead(DraftModel):
     def __init__(self, config: HFConfig, target: CausalLM) -> None:
         config.expect("mtp_num_hidden_layers", 1)
         config.expect("mtp_use_dedicated_embeddings", False)
-        width, style, dtype = config.size("hidden_size"), _norm_style(config), target.dtype
+        width, style, dtype = config.size("hidden_size"), NormStyle(config.norm_eps, offset=1), target.dtype
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = RMSNorm(width, style), RMSNorm(width, style)
         self.join = Linear({"fc": width}, 2 * width, dtype)
         attention = _mixer(config, "full_attention", style, dtype)
         self.layers = nnx.List([DecoderLayer(width, style, attention, _mlp(config, dtype))])
-        self.norm = StreamNorm(width, style, dtype)
+        self.norm = ResidualNorm(width, style, dtype)
         self.caches, self.cache_of_layer = (attention.cache,), (len(target.caches),)
 
     def __call__(
@@ -49,13 +49,13 @@ class DraftHead(DraftModel):
         images: ImageInputs | None,
         pools: list[Any],
         step: StepContext,
-    ) -> Drafted:
+    ) -> DraftStates:
         assert isinstance(target, Decoder)
         embedded, rotation = target.embedded(tokens, positions, images, step)
         both = jnp.concatenate([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)], axis=1)
         stream = self.layers[0].input_layernorm.read(self.join.unrounded(both, step), step)
         stream, pool = self.layers[0](stream, pools[-1], rotation, step, self.norm)
-        return Drafted(stream.normed, stream.normed, [*pools[:-1], pool])
+        return DraftStates(stream.normed, stream.normed, [*pools[:-1], pool])
 
 
 class Qwen35(Decoder):
@@ -78,7 +78,7 @@ def build(config: HFConfig, dtype: jnp.dtype) -> CausalLM:
         "linear_attention" if (at + 1) % period else "full_attention" for at in range(config.size("num_hidden_layers"))
     ]
     kinds = config.layer_types(("linear_attention", "full_attention"), by_period)
-    norm = _norm_style(config)
+    norm = NormStyle(config.norm_eps, offset=1)
     blocks = [(_mixer(config, kind, norm, dtype), _mlp(config, dtype)) for kind in kinds]
     return Qwen35(config, blocks, norm, _rotary(config), dtype)
 
@@ -89,10 +89,6 @@ def _rotary(config: HFConfig) -> Rotary:
     rotary, shares = Rotary.from_parameters(parameters, config.size("head_dim")), parameters.get("mrope_section")
     axes = (pair % 3 * (pair < 3 * (shares or (11, 11, 10))[pair % 3]) for pair in range(len(rotary.frequencies)))
     return dataclasses.replace(rotary, axes=tuple(axes))
-
-
-def _norm_style(config: HFConfig) -> NormStyle:
-    return NormStyle(config.optional("rms_norm_eps", float, 1e-6), offset=1)
 
 
 def _mixer(config: HFConfig, kind: str, norm: NormStyle, dtype: jnp.dtype) -> Mixer:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.engine.plan import NO_ADAPTER, ON_DEVICE, Capacity
-from jaxserve.layers.cache import Paging, StepContext
+from jaxserve.layers.cache import PageTable, StepContext
 from jaxserve.models.base import CausalLM, ImageInputs
 from jaxserve.runner.caches import SlotTables
 from jaxserve.runner.shapes import row_capacity
@@ -31,7 +31,7 @@ class Placed(NamedTuple):
     batch: RaggedBatch
     rows: jax.Array  # [T] each token's sequence in the batch
     positions: jax.Array  # [T]
-    writes: list[jax.Array]  # for each kind of layer, as in `Paging`
+    writes: list[jax.Array]  # for each kind of layer, as in `PageTable`
 
     @classmethod
     def of(
@@ -62,7 +62,7 @@ class Placed(NamedTuple):
 
     def context(self, tables: list[jax.Array], static: StaticArgs) -> StepContext:
         windows = (pool.window for pool in static.capacity.pools)
-        paging = {window: Paging(*pair) for window, *pair in zip(windows, tables, self.writes, strict=True)}
+        paging = {window: PageTable(*pair) for window, *pair in zip(windows, tables, self.writes, strict=True)}
         return StepContext(self.batch, paging, static.backend, static.split)
 
 

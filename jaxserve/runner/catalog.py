@@ -202,7 +202,7 @@ class Catalog:
 
             return Program(choose, by_rows, lambda n: (sampler, *arguments(n)), updates=True, sized=True)
 
-        def surveyed(n: SamplingSize) -> sampling.Survey:
+        def surveyed(n: SamplingSize) -> sampling.GroupStats:
             return self.shapes.copied(jax.eval_shape(sampling.survey, logits(n)))
 
         def cut(n: SamplingSize) -> Cut:

@@ -92,7 +92,7 @@ class SamplerState(NamedTuple):
         return cls(by_slot(capacity.drafts + 1), by_slot(), by_slot(vocab_size), by_slot(vocab_size, dtype=jnp.float32))
 
 
-class Survey(NamedTuple):
+class GroupStats(NamedTuple):
     """What one pass finds in each group of tokens, as [S, G]. A draw then reads only the groups that it needs."""
 
     peaks: jax.Array
@@ -107,9 +107,9 @@ def forbid(logits: jax.Array, forbidden: jax.Array) -> jax.Array:
     return jnp.where(jnp.unpackbits(forbidden, axis=1, count=logits.shape[1], bitorder="little") != 0, -jnp.inf, logits)
 
 
-def survey(logits: jax.Array, raw: jax.Array | None = None) -> Survey:
+def survey(logits: jax.Array, raw: jax.Array | None = None) -> GroupStats:
     """The peaks of `logits`, and whether the `raw` ones that they come from are finite."""
-    return Survey(grouped(logits).max(axis=2), jnp.isfinite(grouped(logits if raw is None else raw, 0)).all(axis=2))
+    return GroupStats(grouped(logits).max(axis=2), jnp.isfinite(grouped(logits if raw is None else raw, 0)).all(axis=2))
 
 
 def adjust(logits: jax.Array, rows: RowTable, state: SamplerState, forced: jax.Array) -> jax.Array:
@@ -155,7 +155,7 @@ def keep_top_p(logits: jax.Array, rows: RowTable, bits_per_pass: int) -> jax.Arr
 
 
 def draw(
-    state: SamplerState, surveyed: Survey, logits: jax.Array, rows: RowTable, positions: jax.Array, backend: Backend
+    state: SamplerState, surveyed: GroupStats, logits: jax.Array, rows: RowTable, positions: jax.Array, backend: Backend
 ) -> tuple[SamplerState, tuple[jax.Array, jax.Array, Cut]]:
     """As `choose`, after temperature, min_p, a small top_k with its top_p, and noise. It also gives what those kept.
 

@@ -12,9 +12,10 @@ from jaxserve.layers.attention import Attention
 from jaxserve.layers.cache import PagedCache
 from jaxserve.models.base import CausalLM
 from jaxserve.models.hf_config import HFConfig
-from jaxserve.weights.naming import Path, find, full_name
+from jaxserve.weights.naming import find, full_name
 from jaxserve.weights.split import Axis, Dim
 from jaxserve.weights.tensors import Tensors
+from jaxserve.weights.walking import Path
 from jaxserve.weights.weight import Source, Weight, shape_for, weight
 from pallas_kernels.pool import FP8
 

@@ -13,7 +13,7 @@ from jaxserve.layers.moe import Experts
 from jaxserve.models.base import CausalLM
 from jaxserve.runner.device import Device
 from jaxserve.weights.matrix import StoredMatrix
-from jaxserve.weights.naming import nodes_in
+from jaxserve.weights.walking import nodes_in
 from jaxserve.weights.weight import dims_of, part_bytes
 from pallas_kernels.runtime import native
 

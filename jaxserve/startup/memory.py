@@ -22,7 +22,7 @@ from jaxserve.runner.sharing import Sharing
 from jaxserve.runner.tower_pass import most_patches
 from jaxserve.startup.costs import chosen_share, step_costs
 from jaxserve.weights.loading import weight_bytes
-from jaxserve.weights.naming import nodes_in
+from jaxserve.weights.walking import nodes_in
 from jaxserve.weights.weight import layout_of, part_bytes
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import unpacked

@@ -20,7 +20,7 @@ class Storage(NamedTuple):
     packing: Callable[[str], Packing | None]
 
 
-class Stored(nnx.Module):
+class StorageAware(nnx.Module):
     """A module whose weights depend on how the checkpoint stores them."""
 
     def adopt(self, storage: Storage) -> None:

@@ -5,16 +5,14 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
-from flax import nnx
-
-from jaxserve.weights.matrix import Storage, Stored
+from jaxserve.weights.matrix import Storage, StorageAware
 from jaxserve.weights.packing import Format, Packing, Unused
 from jaxserve.weights.split import Split
 from jaxserve.weights.tensors import TensorInfo
+from jaxserve.weights.walking import Path, walk
 from jaxserve.weights.weight import Source, Weight
 
 Node = TypeVar("Node")
-Path = tuple[str, ...]
 _STACKED = re.compile(r"(.+\.experts\.(?:gate_up|down)_proj)(\w*)")
 
 
@@ -65,7 +63,7 @@ def adopt_storage(model: Model, format: Format, layout: Mapping[str, TensorInfo]
             lambda name: packing(full_name(path, name)),
         )
 
-    for path, stored in find(model, Stored):
+    for path, stored in find(model, StorageAware):
         stored.adopt(storage_at(path))
     model.unused = format.unused
 
@@ -76,28 +74,6 @@ def find(model: Model, kind: type[Node], tower_only: bool = False) -> Iterator[t
     stored_as |= {part: module.name for part in ("tower", "draft_model") if (module := getattr(model, part))}
     for (first, *rest), node in walk(model.tower, kind, ("tower",)) if tower_only else walk(model, kind):
         yield (stored_as.get(first, first), *rest), node
-
-
-def nodes_in(module: nnx.Module, kind: Any) -> list[Any]:
-    """Each node of that kind, the module itself included."""
-    return [node for _, node in walk(module, kind)]
-
-
-def walk(root: Any, kind: Any, start: Path = ()) -> list[tuple[Path, Any]]:
-    """The modules or weights of that kind, in the order of `nnx.iter_graph`, which visits every static value too."""
-    found, seen = [], set()
-
-    def visit(path: Path, node: Any) -> None:
-        seen.add(id(node))
-        if isinstance(node, nnx.Module):
-            for name, child in enumerate(node) if isinstance(node, nnx.List) else sorted(vars(node).items()):
-                if issubclass(type(child), (nnx.Module, nnx.Variable)) and id(child) not in seen:
-                    visit((*path, str(name)), child)
-        if issubclass(type(node), kind):  # Flax's `isinstance` for variables is slow.
-            found.append((path, node))
-
-    visit(start, root)
-    return found
 
 
 def full_name(module: Path, relative: str) -> str:

@@ -12,8 +12,6 @@ from pallas_kernels.causal_conv import native, xla
 from pallas_kernels.causal_conv.check import ConvCall
 from pallas_kernels.partial_sums import PartialSums
 
-__all__ = ["causal_conv"]
-
 
 def causal_conv(
     x: Array | PartialSums,  # [T, C]

@@ -33,7 +33,7 @@ template <class T> void convolve(const Window& window, const float* weights, int
 KERNEL(causal_conv) {
   const Array weight = call.input(Runs::INPUTS + 2), out = call.output(0), state = call.output(1);
   const int64_t channels = weight.dims[0], taps = weight.dims[1], past = taps - 1;
-  const Terms x(call.input(Runs::INPUTS + 1), call.integer("terms"), call.integer("start"), channels);
+  const PartialSums x(call.input(Runs::INPUTS + 1), call.integer("terms"), call.integer("start"), channels);
   const Runs runs(call, x.rows, state.dims[0]);
   weight.expect(out.type, {channels, taps});
   out.expect(out.type, {x.rows, channels});

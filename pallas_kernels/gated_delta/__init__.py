@@ -18,8 +18,6 @@ from pallas_kernels.gated_delta.check import DeltaCall
 from pallas_kernels.gated_delta.reference import GatedNorm
 from pallas_kernels.partial_sums import PartialSums
 
-__all__ = ["GatedNorm", "gated_delta"]
-
 
 def gated_delta(
     qkv: Array,  # [T, 2 * Hk * K + Hv * V]: all q, all k, then all v; value head h uses key head h // (Hv // Hk)

@@ -69,7 +69,7 @@ struct Rule {
   const Array out, state, homes;  // Without `homes`, slot s has entry s of the state.
   const int64_t tokens, heads, key_dim, value_dim, padded, entry;
   const Runs runs;
-  const Terms qkv, a, b, gate;
+  const PartialSums qkv, a, b, gate;
   const Array a_log, dt_bias, norm_weight, held;
   const int64_t key_heads;
   const float eps;

@@ -12,8 +12,6 @@ from pallas_kernels.kv_write.heads import Heads
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.pool import FP8, CacheScales, value_dtype
 
-__all__ = ["Heads", "describe", "rotate_and_write"]
-
 
 def rotate_and_write(
     pool: Array,  # [pages, 2 (keys, values), N, page_size, K]

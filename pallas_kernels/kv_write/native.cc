@@ -33,7 +33,7 @@ KERNEL(rotate_and_write) {
   const float eps = call.real("eps"), offset = call.real("offset"), value_eps = call.real("value_eps");
   const float limit = call.real("limit");
   const int64_t keys_start = heads * stride, width = keys_start + projections * kv_heads * size;
-  const Terms projected(call.input(1), call.integer("terms"), call.integer("start"), width);
+  const PartialSums projected(call.input(1), call.integer("terms"), call.integer("start"), width);
 
   require(pool.data == call.input(0).data, "the pool must be updated in place");
   require(projected.array && projected.rows == tokens && projections >= 0, "the projection does not fit the queries");

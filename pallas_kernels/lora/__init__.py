@@ -10,8 +10,6 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.lora import xla
 from pallas_kernels.lora.check import LoraCall
 
-__all__ = ["NO_GROUP", "low_rank"]
-
 NO_GROUP = -1
 MOST_PARTS = 3
 

@@ -15,23 +15,9 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import fp8_inputs, native, reference, unpacked, xla
 from pallas_kernels.matmul.check import LinearCall, MoeCall
 from pallas_kernels.matmul.matrix import Matrix
-from pallas_kernels.matmul.reference import ACTIVATIONS, Activation, Added, Finish, gated
+from pallas_kernels.matmul.reference import ACTIVATIONS, Activation, Added, Finish
 from pallas_kernels.matmul.tiles import MAX_TOKENS
 from pallas_kernels.partial_sums import PartialSums
-
-__all__ = [
-    "ACTIVATIONS",
-    "Activation",
-    "Added",
-    "Finish",
-    "Matrix",
-    "fused_moe",
-    "gated",
-    "is_small",
-    "linear",
-    "matmul",
-    "wants_kernel",
-]
 
 
 def matmul(

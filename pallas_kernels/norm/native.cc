@@ -6,7 +6,7 @@ namespace native {
 KERNEL(add_norm) {
   const Array x = call.input(0), weight = call.input(2), update_weight = call.input(3), normed = call.output(0);
   const int64_t tokens = x.dims[0], width = x.dims[1];
-  const Terms update(call.input(1), call.integer("terms"), call.integer("start"), width);
+  const PartialSums update(call.input(1), call.integer("terms"), call.integer("start"), width);
   const float eps = call.real("eps"), offset = call.real("offset");
   x.expect(Type::f32, {tokens, width});
   weight.expect(Type::f32, {width});

@@ -15,8 +15,6 @@ from pallas_kernels.paged_attention.check import AttentionCall, SelfAttentionCal
 from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.pool import CacheScales
 
-__all__ = ["RaggedBatch", "paged_attention", "self_attention"]
-
 
 def paged_attention(
     q: Array,  # [T, H, K]

@@ -12,8 +12,6 @@ from pallas_kernels.partial_sums import PartialSums
 from pallas_kernels.route import native, reference
 from pallas_kernels.route.check import RouteCall
 
-__all__ = ["route", "route_beside"]
-
 
 def route(
     logits: Array | PartialSums,  # [T, E] float32

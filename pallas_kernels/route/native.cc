@@ -3,7 +3,7 @@
 namespace native {
 
 KERNEL(route) {
-  const Terms logits(call.input(0), call.integer("terms"), call.integer("start"), call.integer("width"));
+  const PartialSums logits(call.input(0), call.integer("terms"), call.integer("start"), call.integer("width"));
   const int64_t tokens = logits.rows, count = logits.width, padded = round_up(count, LANES);
   const int64_t top_k = call.output(0).dims[1];
   int32_t* all_experts = call.output(0).expect(Type::i32, {tokens, top_k}).as<int32_t>();

@@ -11,9 +11,10 @@ _PLAIN_EMITTERS = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitte
 
 
 def prepare():
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "xla"))
+    # Whatever folders the user has named stay untouched.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(CACHE / "xla")
     os.environ["JAXSERVE_TRITON_CACHE"] = str(CACHE / "ptx")  # Rehearsals and tests with no compile cache share it too.
-    os.environ.setdefault("JAXSERVE_NATIVE_CACHE", str(CACHE / "native"))
+    os.environ["JAXSERVE_NATIVE_CACHE"] = str(CACHE / "native")
     # Compiling a program's parts side by side costs a tenth more, and the other cores have tests of their own.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
     # XLA's GPU compiler takes stack traces that nobody sees. With llvm-symbolizer on PATH, each costs half a second.

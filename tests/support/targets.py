@@ -2,8 +2,8 @@
 
 import pytest
 
+from devtools.cards import shared_memory
 from devtools.no_device import CARDS
-from pallas_kernels.backend import Backend
 
 TARGETS = sorted(CARDS)
 _NEAR_ANOTHER = 86, 89, 103  # CI takes one case of each kernel for these, and `scripts/full-check` the rest.
@@ -29,6 +29,6 @@ def wide_tile_instruction(capability):
 
 def assert_suits(kernel, capability):
     assert f".target sm_{capability}" in kernel.ptx
-    assert kernel.shared_bytes <= Backend("triton", capability).shared_memory, kernel
+    assert kernel.shared_bytes <= shared_memory(capability), kernel
     assert "tf32" not in kernel.ptx
     assert not kernel.races_in_tensor_memory, f"{kernel} races in tensor memory"

@@ -10,8 +10,6 @@ from jaxserve.startup.kernel_check import DeviceLostError
 from jaxserve.startup.sized import size_model
 from jaxserve.weights.hub import find_checkpoint
 
-__all__ = ["diagnose"]
-
 
 def diagnose(config: EngineConfig) -> Report:
     """`config.model` may be empty."""
@@ -38,7 +36,7 @@ def diagnose(config: EngineConfig) -> Report:
     with report.checking("kernels"):
         calls = kernels.calls_to_check(sized, config)
         try:
-            kernels.check_kernels(report, calls, device.backend, mesh.local_devices[0])
+            kernels.report_kernels(report, calls, device.backend, mesh.local_devices[0])
         except DeviceLostError as error:
             report.fail("kernels", str(error))
             return report

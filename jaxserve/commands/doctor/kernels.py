@@ -29,7 +29,7 @@ def calls_to_check(sized: SizedModel | None, config: EngineConfig) -> list[Call]
     return dataclasses.replace(sized, capacity=capacity).calls
 
 
-def check_kernels(report: Report, calls: Sequence[Call], backend: Backend, device: jax.Device) -> None:
+def report_kernels(report: Report, calls: Sequence[Call], backend: Backend, device: jax.Device) -> None:
     outcomes = compare(calls, backend, device)
     failed = [outcome for outcome in outcomes if not outcome.passed]
     if failed and (fault := device_fault(device)):

@@ -15,10 +15,10 @@ from jaxserve.layers.attention import Attention, AttentionStyle
 from jaxserve.layers.cache import PagedCache, StepContext
 from jaxserve.layers.linear import Embedding, Head, Linear
 from jaxserve.layers.mlp import GatedMLP
-from jaxserve.layers.norm import NormStyle, RMSNorm, Stream, StreamNorm
+from jaxserve.layers.norm import NormStyle, Residual, ResidualNorm, RMSNorm
 from jaxserve.layers.rotary import Rotary, Rotation
 from jaxserve.layers.shortlist import Candidates
-from jaxserve.models.base import CausalLM, Drafted, ImageInputs, widest_activation
+from jaxserve.models.base import CausalLM, DraftStates, ImageInputs, widest_activation
 from jaxserve.models.decoder import DecoderLayer
 from jaxserve.models.drafts.base import DraftFiles, SeparateDraft, check_sizes
 from jaxserve.models.hf_config import FULL, SLIDING, HFConfig
@@ -36,7 +36,7 @@ class FirstLayer(nnx.Module):
         width = config.size("hidden_size")
         self.input_layernorm, self.hidden_norm = RMSNorm(width, norm), RMSNorm(width, norm)
         self.self_attn = Attention(width, style, dtype, inputs=2 * width)
-        self.post_attention_layernorm = StreamNorm(width, norm, dtype)
+        self.post_attention_layernorm = ResidualNorm(width, norm, dtype)
         self.mlp = _mlp(config, dtype)
         self.norms_stream = config.optional("norm_before_residual", bool, False)
 
@@ -47,8 +47,8 @@ class FirstLayer(nnx.Module):
         pool: jax.Array,
         rotation: Rotation,
         step: StepContext,
-        following: StreamNorm,
-    ) -> tuple[Stream, jax.Array]:
+        following: ResidualNorm,
+    ) -> tuple[Residual, jax.Array]:
         normed = self.hidden_norm(x)
         both = jnp.concatenate([self.input_layernorm(embedded), normed], axis=1).astype(self.self_attn.dtype)
         attended, pool = self.self_attn(both, pool, rotation, step)
@@ -79,7 +79,7 @@ class Eagle3(SeparateDraft):
         width, vocab, dtype = config.size("hidden_size"), config.size("vocab_size"), target.dtype
         check_sizes(target, config.size("target_hidden_size", width), vocab)
         self.taps = _taps(config, len(target.model.layers))
-        norm, features = NormStyle(config.optional("rms_norm_eps", float, 1e-6)), len(self.taps) * target.hidden_size
+        norm, features = NormStyle(config.norm_eps), len(self.taps) * target.hidden_size
         self.input_norm = RMSNorm(features, norm) if config.optional("norm_before_fc", bool, False) else None
         apart = config.optional("fc_norm", bool, False)
         self.fc_norm = nnx.List([RMSNorm(target.hidden_size, norm) for _ in self.taps if apart])
@@ -88,7 +88,7 @@ class Eagle3(SeparateDraft):
         first, *others = styles = _attention_styles(config, files, norm)
         later = (DecoderLayer(width, norm, Attention(width, style, dtype), _mlp(config, dtype)) for style in others)
         self.layers = nnx.List[Any]([FirstLayer(config, first, norm, dtype), *later])
-        self.norm, self.carries_normed = StreamNorm(width, norm, dtype), config.optional("norm_output", bool, False)
+        self.norm, self.carries_normed = ResidualNorm(width, norm, dtype), config.optional("norm_output", bool, False)
         self.rotary = Rotary.from_parameters(config.rope_parameters(), first.cache.head_dim)
         self.caches = tuple(layer.self_attn.cache for layer in self.layers)
         self.cache_of_layer = tuple(range(len(target.caches), len(target.caches) + len(styles)))
@@ -121,7 +121,7 @@ class Eagle3(SeparateDraft):
         images: ImageInputs | None,
         pools: list[Any],
         step: StepContext,
-    ) -> Drafted:
+    ) -> DraftStates:
         """An image is only its placeholder tokens here. The target's states tell what it shows."""
         embedded = (self.embed_tokens or target.model.embed_tokens).look_up(tokens, step.split)
         (first, *others), pools, rotation = self.cache_of_layer, list(pools), self.rotary.at(positions)
@@ -129,7 +129,7 @@ class Eagle3(SeparateDraft):
         stream, pools[first] = self.layers[0](embedded, hidden, pools[first], rotation, step, norms[0])
         for layer, at, following in zip(self.layers[1:], others, norms[1:], strict=True):
             stream, pools[at] = layer(stream, pools[at], rotation, step, following)
-        return Drafted(stream.normed, stream.normed.astype(jnp.float32) if self.carries_normed else stream.x, pools)
+        return DraftStates(stream.normed, stream.normed.astype(jnp.float32) if self.carries_normed else stream.x, pools)
 
     def head(self, target: CausalLM) -> Embedding | Head:
         return self.lm_head or target.head

@@ -13,7 +13,7 @@ from jaxserve.layers.cache import PagedCache, StepContext
 from jaxserve.layers.linear import Embedding, Head, Linear
 from jaxserve.layers.shortlist import Candidates, logits_of_rows
 from jaxserve.models import gemma4
-from jaxserve.models.base import CausalLM, Drafted, ImageInputs
+from jaxserve.models.base import CausalLM, DraftStates, ImageInputs
 from jaxserve.models.drafts.base import DraftFiles, SeparateDraft, check_sizes
 from jaxserve.models.hf_config import FULL, SLIDING, HFConfig
 from jaxserve.weights.weight import value, vector
@@ -86,15 +86,15 @@ class Assistant(SeparateDraft):
         images: ImageInputs | None,
         pools: list[Any],
         step: StepContext,
-    ) -> Drafted:
+    ) -> DraftStates:
         """`positions` are of the last cached tokens. As in transformers, every draft is made from the one after."""
         embedded = target.model.embed_tokens.look_up(tokens, step.split) * math.sqrt(target.hidden_size)
         x = self.narrowing.sums(jnp.concatenate([embedded, hidden], axis=1), step).total().astype(jnp.float32)
         shared = gemma4.Shared({kind: rotary.at(positions + 1) for kind, rotary in self.rotaries}, None)
-        stream, pools = gemma4.Stream(*self.model.norms[0].read(x, step), jnp.int32(0)), list(pools)
+        stream, pools = gemma4.GemmaResidual(*self.model.norms[0].read(x, step), jnp.int32(0)), list(pools)
         for layer, at, following in zip(self.model.layers, self.cache_of_layer, self.model.norms[1:], strict=True):
             stream, pools[at] = layer(stream, pools[at], shared, step, following)
-        return Drafted(stream.normed, self.widening.sums(stream.normed, step).total(), pools)
+        return DraftStates(stream.normed, self.widening.sums(stream.normed, step).total(), pools)
 
     def head(self, target: CausalLM) -> Embedding | Head:
         return self.model.embed_tokens

@@ -93,7 +93,7 @@ class Gemma4Tower(Tower):
         places = vision.size("position_embedding_size")
         self.format = image_format(config, processor, self.side, longest_side=places * self.patch_size)
 
-        style, inner = NormStyle(vision.optional("rms_norm_eps", float, 1e-6)), tower_axis("mlp", hidden, devices)
+        style, inner = NormStyle(vision.norm_eps), tower_axis("mlp", hidden, devices)
         self.eps = style.eps
         self.attention = PatchAttention(tower_axis("heads", heads, devices, head_dim), 1.0, dtype)
         self.input = Linear({"patch_embedder.input_proj": width}, 3 * self.patch_size**2, dtype)

@@ -30,7 +30,7 @@ class PatchEmbedder(Tower):
         self.input = Linear({"patch_dense": width}, pixels, dtype, bias=True)
         self.positions = weight(dtype, Source("pos_embedding", (places, 2, width)))
         self.output = Linear({"../model.embed_vision.embedding_projection": config.size("hidden_size")}, width, dtype)
-        self.eps = vision.optional("rms_norm_eps", float, 1e-6)
+        self.eps = vision.norm_eps
         self.activation_width = (2 * pixels + 4 * width) // self.patches_per_token
 
     def embed(self, squares: jax.Array, grid: jax.Array, step: StepContext) -> tuple[jax.Array, None]:

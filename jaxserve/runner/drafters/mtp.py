@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxserve.config.speculation import Speculation
 from jaxserve.engine.plan import NO_DRAFT, ON_DEVICE
 from jaxserve.layers.cache import StepContext
-from jaxserve.models.base import CausalLM, Drafted
+from jaxserve.models.base import CausalLM, DraftStates
 from jaxserve.runner.batch import StaticArgs
 from jaxserve.runner.caches import CacheState
 from jaxserve.runner.drafters.verify import Verified, place_rows
@@ -66,7 +66,7 @@ def likeliest(logits: jax.Array) -> jax.Array:
     return jnp.argmax(logits, axis=1).astype(jnp.int32)
 
 
-def _catch_up(model: CausalLM, cache: CacheState, step: Verified, last: jax.Array, static: StaticArgs) -> Drafted:
+def _catch_up(model: CausalLM, cache: CacheState, step: Verified, last: jax.Array, static: StaticArgs) -> DraftStates:
     """Puts all of the step's tokens in the draft model's cache."""
     draft, (tokens, placed, rows, *_) = model.draft_model, step.inputs
     assert draft is not None

@@ -18,17 +18,6 @@ from pallas_kernels.runtime import user_cache
 from pallas_kernels.runtime.native.build import PREBUILT, Build, Instructions, UnavailableError
 from pallas_kernels.runtime.native.machine import instruction_sets, thread_count
 
-__all__ = [
-    "COMPILER_OPTIONS",
-    "Instructions",
-    "UnavailableError",
-    "call",
-    "instructions",
-    "is_built",
-    "library",
-    "threads",
-]
-
 # What little XLA does between the kernels stays on the caller's thread, since theirs are awake on the other cores.
 COMPILER_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 

@@ -81,7 +81,7 @@ const void* Call::attribute(const char* name, Type type) const {
   refuse("an attribute is missing");
 }
 
-Terms::Terms(const Array& array, int64_t count, int64_t start, int64_t width)
+PartialSums::PartialSums(const Array& array, int64_t count, int64_t start, int64_t width)
     : array(array), count(count), start(start), width(width), rows(array.dims[0] / max(count, 1)) {
   if (!array) return;
   with_float(array.type, [](auto) {});
@@ -89,7 +89,7 @@ Terms::Terms(const Array& array, int64_t count, int64_t start, int64_t width)
   require(array.rank == 2 && fits, "partial sums do not fit their array");
 }
 
-void Terms::read(int64_t row, int64_t column, int64_t size, float* out) const {
+void PartialSums::read(int64_t row, int64_t column, int64_t size, float* out) const {
   with_float(array.type, [&](auto element) {
     const auto* from = array.as<decltype(element)>() + row * array.dims[1] + start + column;
     convert(from, out, size);

@@ -71,8 +71,8 @@ template <class Body> INLINE void with_stored(Type type, Body body) {
 }
 
 // A `PartialSums`: `width` columns from `start` on, of the sum of `count` matrices that lie one after another.
-struct Terms {
-  Terms(const Array& array, int64_t count, int64_t start, int64_t width);
+struct PartialSums {
+  PartialSums(const Array& array, int64_t count, int64_t start, int64_t width);
   void read(int64_t row, int64_t column, int64_t size, float* out) const;
 
   Array array;

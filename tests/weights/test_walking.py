@@ -5,7 +5,7 @@ from devtools.seeded import ARCHITECTURES, WITH_TOWERS
 from jaxserve.config import EngineConfig
 from jaxserve.startup.resolve import resolve_model
 from jaxserve.weights.hub import find_checkpoint
-from jaxserve.weights.naming import walk
+from jaxserve.weights.walking import walk
 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, *WITH_TOWERS])

@@ -26,7 +26,7 @@ COMMANDS = {
     "jaxserve serve": (ON_LOOPBACK, None),
     "jaxserve chat": ("--seed 0", r"> \S"),
     "jaxserve bench": ("--base-url http://127.0.0.1:{port}", r"Failed requests: +0\n"),
-    "scripts/test": ("-n 0 tests/test_docs.py::test_the_readme_leads_to_every_page", r"\b1 passed"),
+    "scripts/test": ("-n 0 -k test_the_readme_leads_to_every_page", r"\b1 passed"),
     # `scripts/full-check install` also fetches the dependencies.
     "pip install": ("--no-index --no-deps --no-build-isolation --no-compile --target {scratch}", "installed jaxserve"),
 }

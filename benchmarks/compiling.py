@@ -60,7 +60,7 @@ if __name__ == "__main__":
     elif len(sys.argv) == 2:
         with tempfile.TemporaryDirectory() as cache:
             env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": cache}
-            env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+            env |= {"JAXSERVE_TRITON_CACHE": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
             for label in ("cold", "cached"):
                 subprocess.run([sys.executable, "-m", __spec__.name, sys.argv[1], label], env=env, check=True)
     else:

@@ -52,6 +52,7 @@ def main() -> int:
             "JAX_PLATFORMS": "cpu" if options.rehearse else os.environ.get("JAX_PLATFORMS") or "cuda",
             "HF_HUB_OFFLINE": "1",
             "JAX_COMPILATION_CACHE_DIR": str(Path(scratch, "xla")),  # Every run compiles afresh.
+            "JAXSERVE_TRITON_CACHE": str(Path(scratch, "xla")),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Steps share the GPU.
         }
         title = (

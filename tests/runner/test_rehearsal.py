@@ -17,6 +17,7 @@ from devtools.seeded.drafts import SPECS as DRAFTS
 from devtools.server import running_server
 from devtools.shapes import weightless_checkpoint
 from jaxserve.config.gpus import GPUS
+from tests.support import compiling
 from tests.support.images import image_cases
 
 pytestmark = pytest.mark.triton
@@ -272,6 +273,7 @@ def test_a_wrong_sum_between_cards_stops_start_up(driver, tmp_path):
 def test_engines_keep_to_their_share_of_a_card_and_an_odd_cache_costs_a_line(driver, seeded, cache):
     env = null_driver.environment(driver) | {"JAX_COMPILATION_CACHE_DIR": cache}
     env["XLA_FLAGS"] = ""  # It is the autotuner that fails on such a cache.
+    env = compiling.without_caches(env)
     done = run_python(TWO_ENGINES, seeded("llama"), '{"gpu_memory_utilization": 0.5}', env=env)
     *tokens, peak = map(int, done.stdout.split())
     assert tokens == [1, 1]

@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from devtools.server import JAXSERVE, wait_until
+from devtools.server import JAXSERVE, spawned, wait_until
 from jaxserve.config import ServerConfig
 from tests.support.damage import with_nan_token
 from tests.support.server import QUICK_LLAMA, running_server
@@ -128,7 +128,8 @@ def test_running_out_of_memory_names_the_flags_to_change(seeded, sabotaged):
 
 def test_sigterm_lets_a_stream_finish_and_refuses_new_work(seeded):
     assert ServerConfig().shutdown_timeout == 25  # It drains by default. A busy machine needs longer for this stream.
-    with quick_server(seeded, "--shutdown-timeout", 600) as server:
+    # Not a fork, which would skip what Python does at exit.
+    with running_server(seeded("llama"), *QUICK_LLAMA, "--shutdown-timeout", 600, start=spawned) as server:
         engine, ask = server.engine, LONG | {"n": 1, "max_tokens": 1000, "stream": True}
         with server.http.stream("POST", COMPLETIONS, json=ask) as response:
             events = filter(None, response.iter_lines())
@@ -143,6 +144,7 @@ def test_sigterm_lets_a_stream_finish_and_refuses_new_work(seeded):
         assert (len(chunks), '"finish_reason":"length"' in chunks[-1], done) == (999, True, "data: [DONE]")
         assert server.process.wait(60) == 0
         assert has_ended(engine)
+        assert "Traceback" not in server.log_file.read_text()
 
 
 @pytest.mark.slow

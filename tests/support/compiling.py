@@ -25,6 +25,12 @@ def prepare():
         os.environ["PATH"] = f"{root}/bin{os.pathsep}{os.environ['PATH']}"  # where a first launch of Triton's PTX looks
 
 
+def without_caches(env):
+    """As on a user's machine, where JAX has to find ptxas among the packages."""
+    path = os.pathsep.join(folder for folder in env["PATH"].split(os.pathsep) if not Path(folder, "ptxas").exists())
+    return {name: env[name] for name in env.keys() - {"CUDA_ROOT", "JAXSERVE_TRITON_CACHE"}} | {"PATH": path}
+
+
 def _with_caching_ptxas(toolkit):
     ptxas = toolkit / "bin" / "ptxas"
     root = CACHE / f"cuda-{ptxas.stat().st_ino}-{ptxas.stat().st_mtime_ns}"  # Another ptxas starts afresh.

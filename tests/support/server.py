@@ -1,6 +1,6 @@
 """Real servers that start sooner: each is forked from a process that has done a server's slow imports.
 
-The engine's process starts as always. What a server does on import needs `devtools.server.running_server`.
+The engine's process starts as always. What a server does on import or at exit needs `devtools.server.running_server`.
 """
 
 import contextlib

@@ -11,7 +11,7 @@
 
 #define INLINED __attribute__((always_inline))  // of a lambda
 
-#if defined(SANITIZED) || defined(EMULATED)  // Unrolled tiles would take these builds minutes.
+#ifdef SANITIZED  // Unrolled tiles would take this build minutes.
 #undef UNROLL
 #define UNROLL
 #endif

@@ -251,14 +251,8 @@ template <Code CODE, bool SUBNORMAL> class OnCodes : public OnVectors {
 template <Code CODE> std::unique_ptr<Method> on_codes(const Weights& weights) {
   int64_t size = LONGEST;
   while (size > VECTOR_BYTES && !has_runs_of(weights, size)) size /= 2;
-#ifdef EMULATED  // as on the CPUs that have AMX
-  return std::make_unique<OnCodes<CODE, false>>(weights, size);
-#else
-#ifdef X86
-  if (!__builtin_cpu_is("amd")) return std::make_unique<OnCodes<CODE, false>>(weights, size);
-#endif
+  if (!HAS_FAST_SUBNORMALS) return std::make_unique<OnCodes<CODE, false>>(weights, size);
   return std::make_unique<OnCodes<CODE, true>>(weights, size);
-#endif
 }
 
 }  // namespace

@@ -37,8 +37,7 @@ class Instructions(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        options = ["-m" + name.replace("avx512_", "avx512").replace("_", "-") for name in self.features]
-        return options + ["-DEMULATED", "-Wno-psabi", "-O1"] * (self.name == "emulated")
+        return ["-m" + name.replace("avx512_", "avx512").replace("_", "-") for name in self.features]
 
 
 _X86, _AVX2 = ("x86_64",), ("avx2", "fma", "f16c")
@@ -50,7 +49,6 @@ INSTRUCTION_SETS = (  # the best first
     Instructions("avx2", _X86, _AVX2, 8),
     Instructions("neon", ("aarch64", "arm64"), (), 4),
 )
-EMULATED = Instructions("emulated", _X86, _AVX2, 16, bf16_dot=True, amx=True)  # AMX's code in plain C++, for tests
 
 
 class Build:

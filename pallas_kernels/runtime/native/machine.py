@@ -8,7 +8,7 @@ import platform
 import re
 from pathlib import Path
 
-from pallas_kernels.runtime.native.build import EMULATED, INSTRUCTION_SETS, Instructions, UnavailableError
+from pallas_kernels.runtime.native.build import INSTRUCTION_SETS, Instructions, UnavailableError
 
 _PROC, _CGROUP, _CPUS = Path("/proc"), Path("/sys/fs/cgroup"), Path("/sys/devices/system/cpu")
 _ASK_FOR_TILES = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
@@ -20,7 +20,7 @@ def instruction_sets() -> list[Instructions]:
     features, wanted = set(described[1].split() if described else ()), os.environ.get("JAXSERVE_INSTRUCTIONS")
     usable = [
         each
-        for each in (*INSTRUCTION_SETS, EMULATED)
+        for each in INSTRUCTION_SETS
         if platform.machine() in each.machines
         and features.issuperset(each.features)
         and ("amx_tile" not in each.features or ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_TILES)) == 0)
@@ -29,7 +29,7 @@ def instruction_sets() -> list[Instructions]:
         raise UnavailableError("this CPU has neither AVX2 nor NEON")
     if wanted and wanted not in (names := [each.name for each in usable]):
         raise ValueError(f"JAXSERVE_INSTRUCTIONS is {wanted!r}, but this CPU runs only {', '.join(names)}")
-    return [each for each in usable if (each.name == wanted if wanted else each != EMULATED)]
+    return [each for each in usable if not wanted or each.name == wanted]
 
 
 def thread_count() -> int:

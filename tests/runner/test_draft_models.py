@@ -173,7 +173,7 @@ def test_a_draft_model_sleeps_wakes_and_is_updated_with_its_target(drafting, dra
     head, copy = load_file(draft("llama_eagle3") / "model.safetensors")["lm_head.weight"], []
     for given in (head + head, head):
         llm.update_weights({"draft_model.lm_head.weight": given})
-        copy.append(np.array(value(llm._local.engine.runner._model.draft_model.shortlist.scales), np.float32))
+        copy.append(np.array(value(llm._local.engine.runner._model.draft_model.shortlist.copy.scales), np.float32))
     assert copy[0].any()
     np.testing.assert_array_equal(copy[0], 2 * copy[1])
     check_drafts(tightened(llm._local.engine, chunk=16), "llama_eagle3")

@@ -64,7 +64,7 @@ def test_a_fault_that_only_decoding_has_shows_in_the_logits(doctor, seeded, monk
 @pytest.mark.heavy
 def test_without_a_model_it_checks_typical_sizes(doctor):
     code, report = doctor("--kernels", "xla")
-    operations = {"attention", "moe", "gated_delta", "linear", "causal_conv"}
+    operations = {"attention", "moe", "gated_delta", "linear", "causal_conv", "lora"}
     assert (code, {row["operation"] for row in report["kernels"]}) == (0, operations)
 
 

@@ -76,7 +76,9 @@ class LinearCall(Call):
         if self.kernel(backend) == "native":  # Whole tiles and one token more. Few tokens unpack weights another way.
             return (Step(17, is_light=True), *[Step(5, is_light=True)] * bool(self.layout))
         if self.is_large:
-            return (*[Step(512)] * self.may_unpack, Step(2048)) if is_gpu else (Step(128, is_light=True),)
+            # The tile is the same from 512 tokens on, and a whole vocabulary's sums for 2,048 would take gigabytes.
+            tokens = (512, 2048) if self.may_unpack else (512,) if self.outputs > 1 << 16 else (2048,)
+            return tuple(map(Step, tokens)) if is_gpu else (Step(128, is_light=True),)
         # A plain weight meets the large tile only in decoding, where that saves a launch.
         saves_launch = self.layout is None and bool(self.side or self.finish in ACTIVATIONS)
         return (Step(16), Step(MAX_TOKENS), *[Step(256)] * saves_launch) if is_gpu else (Step(16, is_light=True),)

@@ -31,7 +31,7 @@ def _row(decode: tuple[int, int, int, int], prefill: tuple[int, int, int, int]) 
 
 # By compute capability, then by the largest head size that a row serves.
 # sm_86 and sm_89 take sm_120's. sm_103 takes sm_100's, with 32 rows or 16 warps: see `Backend.has_tensor_memory`.
-# On sm_120, a vision tower's heads of 72 would spill registers in the row for 128.
+# On sm_120, registers would spill for a vision tower's heads of 72 in the row for 128, and at 256 with 5 stages.
 SIXTEEN_BIT = {
     80: {
         32: _row((16, 64, 4, 5), (128, 128, 8, 5)),
@@ -59,7 +59,7 @@ SIXTEEN_BIT = {
         64: _row((16, 64, 4, 5), (128, 64, 8, 5)),
         72: _row((16, 64, 4, 5), (128, 32, 8, 3)),
         128: _row((16, 64, 4, 5), (128, 32, 8, 5)),
-        256: _row((16, 32, 4, 5), (64, 32, 8, 3)),
+        256: _row((16, 32, 4, 3), (64, 32, 8, 3)),
         512: _row((16, 16, 8, 3), (64, 16, 8, 3)),
     },
 }

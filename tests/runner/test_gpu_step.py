@@ -135,6 +135,8 @@ def test_a_period_of_layers_is_one_command_buffer_and_wastes_nothing(shared_mode
     options = DRAFTS if "drafts" in step else {}
     if "256" in step:  # The whole model may leave room for fewer.
         whole, options = period, options | {"max_num_seqs": 256, "max_model_len": 8192}
+    if step == "prefill":  # Or a tight card would plan for smaller steps than this one.
+        options = {"max_num_batched_tokens": STEPS[step]}
     check_forward_pass(*gpu_programs(whole, period, **options), STEPS[step])
 
 
